@@ -4,6 +4,10 @@ parley_library(parley_base
        absl::synchronization absl::flat_hash_map spdlog::spdlog Threads::Threads)
 target_link_libraries(parley_base PRIVATE nlohmann_json::nlohmann_json)
 
+parley_library(parley_json SOURCES json.cc text_file.cc unicode.cc DEPS parley_base)
+target_link_libraries(parley_json PRIVATE
+  nlohmann_json::nlohmann_json simdjson::simdjson PkgConfig::UTF8PROC)
+
 parley_library(parley_flags
   SOURCES flags.cc server_flags.cc worker_flags.cc
   DEPS parley_base CLI11::CLI11)

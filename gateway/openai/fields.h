@@ -11,7 +11,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "worker/text/json.h"
+#include "common/json.h"
 
 namespace parley::openai {
 

@@ -1,10 +1,10 @@
 #include "absl/strings/str_split.h"
+#include "common/json.h"
 #include "common/log.h"
+#include "common/unicode.h"
 #include "gateway/openai/completion_writer.h"
 #include "gateway/openai/response_writer.h"
 #include "tests/fuzz/targets.h"
-#include "worker/text/json.h"
-#include "worker/text/unicode.h"
 
 namespace parley::fuzz {
 namespace {

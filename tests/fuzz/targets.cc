@@ -5,7 +5,7 @@
 
 #include "common/log.h"
 #include "common/random_id.h"
-#include "worker/text/text_file.h"
+#include "common/text_file.h"
 
 namespace parley::fuzz {
 namespace {

@@ -2,11 +2,11 @@
 #include <filesystem>
 
 #include "absl/strings/str_split.h"
+#include "common/json.h"
 #include "common/log.h"
+#include "common/unicode.h"
 #include "tests/fuzz/targets.h"
 #include "worker/text/chat_template.h"
-#include "worker/text/json.h"
-#include "worker/text/unicode.h"
 
 namespace parley::fuzz {
 namespace {

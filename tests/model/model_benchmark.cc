@@ -9,12 +9,12 @@
 #include "absl/time/clock.h"
 #include "common/flags.h"
 #include "common/status.h"
+#include "common/text_file.h"
 #include "kernels/devices.h"
 #include "worker/checkpoint/hub.h"
 #include "worker/checkpoint/settings.h"
 #include "worker/model/quality_check.h"
 #include "worker/model/scoring.h"
-#include "worker/text/text_file.h"
 #include "worker/text/tokenizer.h"
 
 namespace parley {

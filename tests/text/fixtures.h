@@ -4,9 +4,9 @@
 
 #include <filesystem>
 
+#include "common/text_file.h"
 #include "tests/checkpoint/support.h"
 #include "tests/text/sample_chat.h"
-#include "worker/text/text_file.h"
 #include "worker/text/tokenizer.h"
 
 // scripts/fixtures/make_text.py writes the files that these read.

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "common/json.h"
 #include "worker/text/chat_template.h"
-#include "worker/text/json.h"
 
 namespace parley {
 

@@ -2,8 +2,8 @@
 
 #include <random>
 
+#include "common/unicode.h"
 #include "tests/text/fixtures.h"
-#include "worker/text/unicode.h"
 #include "worker/text/vocabulary.h"
 
 namespace parley {

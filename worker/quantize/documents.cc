@@ -6,10 +6,10 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "common/json.h"
 #include "common/status.h"
-#include "worker/text/json.h"
-#include "worker/text/text_file.h"
-#include "worker/text/unicode.h"
+#include "common/text_file.h"
+#include "common/unicode.h"
 
 namespace parley {
 namespace {

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "common/text_file.h"
 #include "worker/checkpoint/tensor_set.h"
 #include "worker/model/open_decoder.h"
 #include "worker/quantize/gpt2_as_opt.h"
@@ -11,7 +12,6 @@
 #include "worker/quantize/round_to_nearest.h"
 #include "worker/quantize/shard_writer.h"
 #include "worker/quantize/stored_form.h"
-#include "worker/text/text_file.h"
 
 namespace parley {
 namespace {

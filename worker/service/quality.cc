@@ -1,7 +1,7 @@
 #include "worker/service/quality.h"
 
 #include "common/status.h"
-#include "worker/text/text_file.h"
+#include "common/text_file.h"
 
 namespace parley {
 namespace {

@@ -8,9 +8,9 @@
 #include "common/random_id.h"
 #include "common/signals.h"
 #include "common/status.h"
+#include "common/text_file.h"
 #include "kernels/host.h"
 #include "worker/service/replica.h"
-#include "worker/text/text_file.h"
 
 namespace parley {
 namespace {

@@ -5,9 +5,9 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_join.h"
+#include "common/json.h"
 #include "common/status.h"
 #include "worker/session/message_proto.h"
-#include "worker/text/json.h"
 
 namespace parley {
 namespace {

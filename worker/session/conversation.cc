@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "absl/time/clock.h"
+#include "common/json.h"
 #include "kernels/step_plan.h"
-#include "worker/text/json.h"
 
 namespace parley {
 namespace {

@@ -1,6 +1,6 @@
 #include "worker/text/added_tokens.h"
 
-#include "worker/text/unicode.h"
+#include "common/unicode.h"
 
 namespace parley {
 namespace {

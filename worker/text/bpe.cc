@@ -5,7 +5,7 @@
 #include <queue>
 
 #include "common/status.h"
-#include "worker/text/unicode.h"
+#include "common/unicode.h"
 
 namespace parley {
 namespace {

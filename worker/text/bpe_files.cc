@@ -2,10 +2,10 @@
 
 #include <memory>
 
+#include "common/json.h"
 #include "common/status.h"
+#include "common/text_file.h"
 #include "worker/text/bpe.h"
-#include "worker/text/json.h"
-#include "worker/text/text_file.h"
 #include "worker/text/tokenizer_parts.h"
 
 namespace parley {

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "common/status.h"
+#include "common/text_file.h"
+#include "common/unicode.h"
 #include "worker/text/jinja/template.h"
-#include "worker/text/text_file.h"
 #include "worker/text/tokenizer_config.h"
-#include "worker/text/unicode.h"
 
 namespace parley {
 

@@ -6,7 +6,7 @@
 #include <map>
 
 #include "common/status.h"
-#include "worker/text/unicode.h"
+#include "common/unicode.h"
 
 namespace parley {
 namespace {

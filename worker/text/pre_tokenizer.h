@@ -7,7 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "worker/text/json.h"
+#include "common/json.h"
 #include "worker/text/pattern.h"
 
 namespace parley {

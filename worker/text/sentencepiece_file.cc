@@ -1,10 +1,10 @@
 // Reads a bare SentencePiece model. Its own library does the encoding.
 
 #include "common/status.h"
+#include "common/text_file.h"
+#include "common/unicode.h"
 #include "worker/text/piece_model.h"
-#include "worker/text/text_file.h"
 #include "worker/text/tokenizer_parts.h"
-#include "worker/text/unicode.h"
 
 namespace parley {
 namespace {

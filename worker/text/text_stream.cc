@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "worker/text/unicode.h"
+#include "common/unicode.h"
 
 namespace parley {
 

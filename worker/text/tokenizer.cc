@@ -8,10 +8,10 @@
 
 #include "absl/strings/str_replace.h"
 #include "common/status.h"
-#include "worker/text/text_file.h"
+#include "common/text_file.h"
+#include "common/unicode.h"
 #include "worker/text/text_stream.h"
 #include "worker/text/tokenizer_parts.h"
-#include "worker/text/unicode.h"
 
 namespace parley {
 namespace {

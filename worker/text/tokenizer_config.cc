@@ -3,7 +3,7 @@
 #include <charconv>
 
 #include "common/status.h"
-#include "worker/text/text_file.h"
+#include "common/text_file.h"
 
 namespace parley {
 namespace {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/json.h"
 #include "worker/text/added_tokens.h"
-#include "worker/text/json.h"
 
 namespace parley {
 

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "common/status.h"
-#include "worker/text/unicode.h"
+#include "common/unicode.h"
 
 namespace parley {
 namespace {

@@ -6,8 +6,8 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "common/json.h"
 #include "worker/checkpoint/settings.h"
-#include "worker/text/json.h"
 
 namespace parley {
 

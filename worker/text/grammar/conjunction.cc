@@ -4,8 +4,8 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "common/status.h"
+#include "common/unicode.h"
 #include "worker/text/grammar/regex_search.h"
-#include "worker/text/unicode.h"
 
 namespace parley::grammar {
 namespace {

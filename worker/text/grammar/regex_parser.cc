@@ -6,7 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "common/status.h"
-#include "worker/text/unicode.h"
+#include "common/unicode.h"
 
 namespace parley::grammar {
 namespace {

@@ -4,8 +4,8 @@
 #include <string>
 
 #include "common/status.h"
+#include "common/unicode.h"
 #include "worker/text/grammar/regex_parser.h"
-#include "worker/text/unicode.h"
 
 namespace parley::grammar {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "common/status.h"
-#include "worker/text/unicode.h"
+#include "common/unicode.h"
 
 namespace parley::grammar {
 namespace {

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/json.h"
 #include "worker/text/grammar/regex_rules.h"
-#include "worker/text/json.h"
 
 namespace parley::grammar {
 

@@ -7,10 +7,10 @@
 
 #include "absl/strings/numbers.h"
 #include "common/status.h"
+#include "common/unicode.h"
 #include "worker/text/jinja/methods.h"
 #include "worker/text/jinja/operators.h"
 #include "worker/text/jinja/print.h"
-#include "worker/text/unicode.h"
 
 namespace parley::jinja {
 namespace {

@@ -7,8 +7,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "common/status.h"
+#include "common/unicode.h"
 #include "worker/text/jinja/methods.h"
-#include "worker/text/unicode.h"
 
 namespace parley::jinja {
 namespace {

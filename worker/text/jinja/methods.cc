@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "common/status.h"
+#include "common/unicode.h"
 #include "worker/text/jinja/operators.h"
 #include "worker/text/jinja/print.h"
-#include "worker/text/unicode.h"
 
 namespace parley::jinja {
 namespace {

@@ -4,9 +4,9 @@
 #include <cmath>
 
 #include "common/status.h"
+#include "common/unicode.h"
 #include "worker/text/jinja/methods.h"
 #include "worker/text/jinja/print.h"
-#include "worker/text/unicode.h"
 
 namespace parley::jinja {
 namespace {

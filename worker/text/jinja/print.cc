@@ -7,8 +7,8 @@
 #include <list>
 
 #include "common/status.h"
+#include "common/unicode.h"
 #include "worker/text/jinja/operators.h"
-#include "worker/text/unicode.h"
 
 namespace parley::jinja {
 namespace {

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "worker/text/json.h"
+#include "common/json.h"
 #include "worker/text/marked_text.h"
 
 namespace parley::jinja {

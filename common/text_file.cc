@@ -1,9 +1,9 @@
-#include "worker/text/text_file.h"
+#include "common/text_file.h"
 
 #include <fstream>
 
 #include "common/status.h"
-#include "worker/text/unicode.h"
+#include "common/unicode.h"
 
 namespace parley {
 

@@ -1,4 +1,4 @@
-#include "worker/text/unicode.h"
+#include "common/unicode.h"
 
 #include <utf8proc.h>
 

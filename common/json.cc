@@ -1,4 +1,4 @@
-#include "worker/text/json.h"
+#include "common/json.h"
 
 #include <simdjson.h>
 
@@ -8,7 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/status.h"
-#include "worker/text/text_file.h"
+#include "common/text_file.h"
 
 namespace parley {
 

@@ -163,6 +163,25 @@ TEST_F(Tiers, PagesComeBackFromHostMemory) {
   EXPECT_EQ(backend_.host_bytes(), 32 * kFakePageBytes);
 }
 
+TEST_F(Tiers, ASmallPoolHasHostMemoryBeforeItsFirstRequest) {
+  options_.tiers.host_bytes = 1000 * kFakePageBytes;
+  Start();
+  EXPECT_EQ(backend_.host_bytes(), 1000 * kFakePageBytes);
+}
+
+TEST_F(Tiers, PagesThatWillBeEvictedAtOnceAreCopiedWhileTheyRun) {
+  options_.tiers.host_bytes = 1000 * kFakePageBytes;
+  Start();
+  const GenerationRequest request = Request(Tokens(300, 1), 100);
+  std::atomic<int64_t> saved = 0;
+  const auto note = [&](Call& /*call*/, int /*num_tokens*/) {
+    saved = engine_->Load().kv_host_tokens;
+    return true;
+  };
+  ExpectRight(*Submit(request, note), request);
+  EXPECT_EQ(saved, 6 * kPageTokens);
+}
+
 TEST_F(Tiers, NoHostMemoryIsTakenWhileThePoolHasRoom) {
   memory_.kv_cache_tokens = 1 << 20;
   options_.tiers.host_bytes.reset();

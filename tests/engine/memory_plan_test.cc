@@ -21,11 +21,17 @@ TEST(MemoryPlan, AGpuUsesAllButAMargin) {
   const MemoryPlan plan = *Plan("cuda", 74);
   EXPECT_EQ(plan.num_pages, (74 - 2 - 0.5) * 128);
   EXPECT_EQ(plan.limits.max_context, 131072);
-  EXPECT_EQ(plan.limits.chunks, 512);
+  EXPECT_EQ(plan.limits.chunks, 2048);
   EXPECT_EQ(plan.limits.rows, 2048);
   EXPECT_EQ(Plan("cuda", 74, {.memory_share = 0.5})->num_pages, plan.num_pages / 2);
   EXPECT_EQ(Plan("cuda", 74, {.spare_bytes = kGib, .spare_pages = 8})->num_pages,
             plan.num_pages - 128 - 8);
+}
+
+TEST(MemoryPlan, ASmallerPoolRunsFewerSequences) {
+  EXPECT_EQ(Plan("cuda", 40)->limits.chunks, 1024);
+  EXPECT_EQ(Plan("cuda", 10)->limits.chunks, 512);
+  EXPECT_EQ(Plan("cuda", 10, {.max_running = 1000})->limits.chunks, 1000);
 }
 
 TEST(MemoryPlan, ADefaultContextIsCutToWhatFits) {

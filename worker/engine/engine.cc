@@ -46,7 +46,8 @@ class ThreadedEngine final : public Engine {
         offloader_(std::move(offloader)),
         speculator_(std::move(speculator)),
         scheduler_(*cache_, *offloader_, plan.limits,
-                   on_cpu_ ? kCpuPrefillRowsBesideDecode : plan.limits.rows),
+                   on_cpu_ ? kCpuPrefillRowsBesideDecode : plan.limits.rows,
+                   on_cpu_ ? nullptr : &fitter_),
         load_(scheduler_.Load()),
         thread_([this] { Run(); }) {}
 
@@ -226,6 +227,7 @@ class ThreadedEngine final : public Engine {
     const absl::Time now = absl::Now();
     timing.device = now - std::exchange(oldest_started_, now);
     timer_.Record(step.rows(), timing.device);
+    if (step.rows() == step.parts.size()) fitter_.Record(step.rows(), timing.device);
     oldest_ = (oldest_ + 1) % steps_.size();
     --in_flight_;
     scheduler_.Commit(step, results);
@@ -279,6 +281,7 @@ class ThreadedEngine final : public Engine {
   const std::unique_ptr<PrefixCache> cache_;
   const std::unique_ptr<Offloader> offloader_;
   const std::unique_ptr<Speculator> speculator_;  // Null without speculation.
+  TileFitter fitter_;
   Scheduler scheduler_;
   std::array<Step, 2> steps_;
   std::array<StepTiming, 2> timings_;

@@ -21,24 +21,37 @@ HostTier::HostTier(Backend& backend, SlotPool& pool, int max_slots)
       piece_slots_(std::max<int64_t>(1, kPieceBytes / page_bytes_)),
       max_slots_(max_slots) {}
 
-void HostTier::KeepFree(int wanted_slots) {
-  allocator_.Collect();
-  if (allocator_.busy() || ungrown() == 0 || pool_.free.size() >= wanted_slots) return;
-  const int slots = std::min(piece_slots_, ungrown());
-  allocator_.Run(
-      [this, slots]() -> absl::Status {
-        ASSIGN_OR_RETURN(new_piece_, backend_.AllocateHost(slots * page_bytes_));
+void HostTier::KeepFree(int needed_slots, int wanted_slots) {
+  for (TaskThread& allocator : allocators_) allocator.Collect();
+  for (TaskThread& allocator : allocators_) {
+    const int slots = std::min(piece_slots_, ungrown() - coming_slots_);
+    const int free = static_cast<int>(pool_.free.size()) + coming_slots_;
+    if (slots <= 0 || free >= (busy() ? needed_slots : std::max(needed_slots, wanted_slots)))
+      return;
+    if (!allocator.busy()) StartPiece(allocator, slots);
+  }
+}
+
+void HostTier::StartPiece(TaskThread& allocator, int slots) {
+  coming_slots_ += slots;
+  const auto piece = std::make_shared<std::shared_ptr<std::byte>>();
+  allocator.Run(
+      [this, piece, slots]() -> absl::Status {
+        ASSIGN_OR_RETURN(*piece, backend_.AllocateHost(slots * page_bytes_));
         return absl::OkStatus();
       },
-      [this, slots](const absl::Status& status) {
+      [this, piece, slots](const absl::Status& status) {
+        coming_slots_ -= slots;
         if (status.ok()) {
-          pieces_.push_back(std::move(new_piece_));
+          for (int i = 0; i < slots; ++i) addresses_.push_back(piece->get() + i * page_bytes_);
+          pieces_.push_back(std::move(*piece));
           pool_.Grow(slots);
           return;
         }
-        max_slots_ = pool_.capacity;
+        max_slots_ = pool_.capacity + coming_slots_;
+        if (std::exchange(refused_, true)) return;
         Log(Severity::kWarning, "KV in host memory stops growing at %d MiB: %s",
-            max_slots_ * page_bytes_ >> 20, status.message());
+            pool_.capacity * page_bytes_ >> 20, status.message());
       });
 }
 

@@ -79,6 +79,12 @@ void KvLease::Advance(int num_tokens) {
   while ((shared_.size() + 1) * kPageTokens <= computed_tokens_) PublishNextPage();
 }
 
+void KvLease::SaveAhead(Offloader& offloader) {
+  while (offered_pages_ < shared_.size() && offloader.WantsRunningPages()) {
+    offloader.StartSave(shared_[offered_pages_++]);
+  }
+}
+
 void KvLease::KeepFor(const std::string& owner) {
   ReleasePartial();
   const int in_last_page = computed_tokens_ % kPageTokens;

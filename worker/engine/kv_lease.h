@@ -43,6 +43,9 @@ class KvLease {
   // Notes that a step has written the KV of every position before `num_tokens`.
   void Advance(int num_tokens);
 
+  // Copies its full pages to host memory, for as long as the offloader wants them.
+  void SaveAhead(Offloader& offloader);
+
   // Leaves all that was computed in the cache, claimed by `owner`. The last call.
   void KeepFor(const std::string& owner);
 
@@ -59,6 +62,7 @@ class KvLease {
   CacheNode* partial_;          // Pinned until its copy is made.
   std::vector<int32_t> pages_;  // The page table: those of `shared_`, then its own.
   int computed_tokens_;
+  size_t offered_pages_ = 0;  // Of `shared_`, by SaveAhead.
   bool ready_ = false;
 };
 

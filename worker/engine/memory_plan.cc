@@ -22,9 +22,13 @@ constexpr int64_t kMostKvTokens = int64_t{1} << 30;
 constexpr int kScoringSamples = 64;
 // Masks and penalty entries that a step has room for, for each sequence on average.
 constexpr int64_t kEntriesPerSequence = 4096;
+constexpr int64_t kMostEntries = 1 << 21;
+// A GPU's products are at their best only with a thousand rows or more. Each sequence needs a row
+// of logits too, so only a large pool runs that many.
+constexpr int64_t kPoolBytesPerSequence = 32 * kMib;
 
 struct DeviceDefaults {
-  int max_running;
+  int fewest_running;  // However small the pool.
   int step_tokens;
   int64_t most_kv_tokens;  // A small model has no use for all of a large memory.
 };
@@ -113,16 +117,28 @@ int ContextFor(int num_pages, const MemoryOptions& options) {
   return options.max_context.value_or(std::min<int64_t>(options.model_context, pool_tokens));
 }
 
-StepLimits LimitsFor(const DeviceInfo& device, int max_context, const MemoryOptions& options) {
+int DefaultRunning(const DeviceInfo& device, int num_pages) {
   const DeviceDefaults& defaults = DefaultsFor(device);
+  if (IsCpu(device)) return defaults.fewest_running;
+  const int64_t sequences = num_pages * device.page_bytes / kPoolBytesPerSequence;
+  return std::clamp<int64_t>(sequences - sequences % defaults.fewest_running,
+                             defaults.fewest_running, defaults.step_tokens);
+}
+
+StepLimits LimitsFor(const DeviceInfo& device, int num_pages, const MemoryOptions& options) {
+  const DeviceDefaults& defaults = DefaultsFor(device);
+  const int max_context = ContextFor(num_pages, options);
   StepLimits limits;
   limits.max_context = max_context;
   limits.rows =
       options.step_tokens.value_or(std::max(defaults.step_tokens, options.max_running.value_or(0)));
-  limits.chunks = std::min(options.max_running.value_or(defaults.max_running), limits.rows);
+  limits.chunks =
+      std::min(options.max_running.value_or(DefaultRunning(device, num_pages)), limits.rows);
   limits.samples = std::min(limits.rows, limits.chunks + kScoringSamples);
-  limits.hidden_entries = limits.penalty_entries = std::max<int64_t>(
-      max_context, limits.chunks * std::min<int64_t>(max_context, kEntriesPerSequence));
+  // These are pinned twice over. Where more sequences run, they are short ones.
+  const int64_t entries =
+      std::min(limits.chunks * std::min<int64_t>(max_context, kEntriesPerSequence), kMostEntries);
+  limits.hidden_entries = limits.penalty_entries = std::max<int64_t>(max_context, entries);
   return limits;
 }
 
@@ -136,7 +152,7 @@ absl::StatusOr<MemoryPlan> PlanMemory(Backend& backend, const MemoryOptions& opt
   // The steps' memory depends on the context, and the context on what the steps leave.
   MemoryPlan plan;
   ASSIGN_OR_RETURN(plan.num_pages, PoolPages(device, options));
-  plan.limits = LimitsFor(device, ContextFor(plan.num_pages, options), options);
+  plan.limits = LimitsFor(device, plan.num_pages, options);
   RETURN_IF_ERROR(WithContext(
       backend.Reserve(plan.limits),
       absl::StrFormat("allocating for steps of %d tokens (--step-tokens)", plan.limits.rows)));

@@ -18,8 +18,17 @@ constexpr absl::Duration kPauseAfterWriteError = absl::Seconds(10);
 // Keeps the books of a huge budget of tiny pages small.
 constexpr int64_t kMaxSlots = 1 << 22;
 
+// A copy's pages can be used when its whole batch has ended, so a long copy is cut into short ones.
+constexpr int64_t kBatchBytes = int64_t{64} << 20;
+
 constexpr TransferDirection kDirections[] = {TransferDirection::kToDevice,
                                              TransferDirection::kToHost};
+
+// What a few steps can use up, between prompts and sequences that enter a new page.
+int MarginPages(const StepLimits& limits) {
+  const int prompt_pages = 4 * CeilDiv(limits.rows, kPageTokens);
+  return prompt_pages + std::min(limits.chunks / 4, 128);
+}
 
 }  // namespace
 
@@ -40,6 +49,10 @@ absl::StatusOr<std::unique_ptr<Offloader>> Offloader::Create(Backend& backend, P
                                              has_disk ? kDiskQueuePages : 0, kMaxSlots);
   std::unique_ptr<Offloader> offloader(new Offloader(backend, cache, plan, host_slots));
   if (has_disk) RETURN_IF_ERROR(offloader->OpenDisk(options));
+  // A small pool fills sooner than memory can be pinned.
+  for (offloader->GrowHost(); offloader->host_.busy(); offloader->GrowHost()) {
+    absl::SleepFor(absl::Milliseconds(1));
+  }
   return offloader;
 }
 
@@ -47,9 +60,9 @@ Offloader::Offloader(Backend& backend, PrefixCache& cache, const MemoryPlan& pla
     : backend_(backend),
       cache_(cache),
       page_bytes_(backend.Info().page_bytes),
-      // What a few steps can use up, between prompts and sequences that enter a new page.
-      margin_pages_(4 * CeilDiv(plan.limits.rows, kPageTokens) + plan.limits.chunks / 4),
+      margin_pages_(MarginPages(plan.limits)),
       host_slots_(host_slots),
+      batch_pages_(std::max<int64_t>(1, kBatchBytes / page_bytes_)),
       host_(backend, cache.pool(kHost), host_slots) {}
 
 absl::Status Offloader::OpenDisk(const TierOptions& options) {
@@ -163,13 +176,22 @@ void Offloader::FinishMove(const Move& move) {
   cache_.EndRead(move.node, move.source);
 }
 
+void Offloader::GrowHost() {
+  // A server whose pool never fills pins no memory. In one that does, every page may soon need
+  // room.
+  const SlotPool& device = cache_.pool(kDevice);
+  const int spare = static_cast<int>(device.free.size());
+  const bool filling = spare < std::max(device.capacity / 2, 2 * margin_pages_);
+  host_.KeepFree(spare < 4 * margin_pages_ && filling ? 2 * margin_pages_ : 0,
+                 filling ? device.used() : 0);
+}
+
 absl::Status Offloader::Dispatch() {
   if (host_slots_ == 0) return absl::OkStatus();
-  // A server whose pool never fills pins no memory.
-  const SlotPool& device = cache_.pool(kDevice);
-  const bool filling = device.free.size() < std::max(device.capacity / 2, 2 * margin_pages_);
-  host_.KeepFree(filling ? 2 * margin_pages_ : 0);
-  SaveToHost();
+  GrowHost();
+  // Eviction never deletes the nodes in this loop or SaveToDisk's: each keeps the copy it is read
+  // from, and the claim of an evicted child passes to it.
+  for (CacheNode* node : Unsaved(kDevice, 0)) StartSave(node);
   if (folder_ != nullptr) SaveToDisk();
   for (const TransferDirection direction : kDirections) RETURN_IF_ERROR(StartMoves(direction));
   return absl::OkStatus();
@@ -188,9 +210,11 @@ absl::Status Offloader::StartMoves(TransferDirection direction) {
     move.batch = batches + 1;
     const int32_t page = move.source == kDevice ? move.node->slots[kDevice] : move.target_slot;
     pages.push_back({page, move.host});
+    if (pages.size() < batch_pages_ && &move != &moves.back()) continue;
+    RETURN_IF_ERROR(backend_.StartTransfer(direction, pages));
+    ++batches;
+    pages.clear();
   }
-  RETURN_IF_ERROR(backend_.StartTransfer(direction, pages));
-  ++batches;
   return absl::OkStatus();
 }
 
@@ -206,26 +230,29 @@ std::vector<CacheNode*> Offloader::Unsaved(Tier tier, int spare_slots) const {
   return unsaved;
 }
 
-// Eviction never deletes the nodes in the two loops below: each keeps the copy it is read from,
-// and the claim of an evicted child passes to it.
-void Offloader::SaveToHost() {
-  for (CacheNode* node : Unsaved(kDevice, 0)) {
-    const int32_t slot = TakeHostSlot(*node);
-    if (slot == kNoSlot) continue;
-    cache_.BeginRead(node, kDevice);
-    lane(TransferDirection::kToHost).moves.push_back({node, kDevice, slot, host_.Address(slot)});
-  }
+bool Offloader::WantsRunningPages() const {
+  const SlotPool& host = cache_.pool(kHost);
+  const int held = host.capacity - host.available();  // By running sequences, or copies to come.
+  return host.capacity > margin_pages_ && held < host.capacity / 2 &&
+         cache_.pool(kDevice).available() + held < margin_pages_;
+}
+
+void Offloader::StartSave(CacheNode* node) {
+  if (node->In(kHost) || node->In(kDisk) || node->readers[kDevice] > 0) return;
+  const int32_t slot = TakeHostSlot(*node);
+  if (slot == kNoSlot) return;
+  cache_.BeginRead(node, kDevice);
+  lane(TransferDirection::kToHost).moves.push_back({node, kDevice, slot, host_.Address(slot)});
 }
 
 int32_t Offloader::TakeHostSlot(const CacheNode& node) {
   SlotPool& host = cache_.pool(kHost);
   CacheNode* victim = host.Coldest();
-  if (host.free.empty() && host_.ungrown() == 0 && victim != nullptr) {
+  if (host.free.empty() && victim != nullptr) {
     // A small host tier is only the way to the disk. A large one does not let a slow disk stop it.
     const bool awaits_disk = host.capacity <= margin_pages_ && DiskAccepts(*victim);
-    if (victim->In(kDisk) || (!awaits_disk && victim->last_used < node.last_used)) {
-      cache_.DropCopy(victim, kHost);
-    }
+    const bool colder = node.pins > 0 || victim->last_used < node.last_used;
+    if (victim->In(kDisk) || (!awaits_disk && colder)) cache_.DropCopy(victim, kHost);
   }
   return host.TakeFree();
 }

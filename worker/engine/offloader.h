@@ -20,7 +20,7 @@ namespace parley {
 
 // Moves cached pages between tiers, beside the steps. It copies the coldest pages of a tier to the
 // next one before their slots are needed, so that eviction never waits: a page that has no lower
-// copy by then is just dropped. Used on the engine's thread only, and never blocks.
+// copy by then is just dropped. Used on the engine's thread only. Only Create blocks.
 class Offloader {
  public:
   static absl::StatusOr<std::unique_ptr<Offloader>> Create(Backend& backend, PrefixCache& cache,
@@ -31,6 +31,13 @@ class Offloader {
 
   // Starts to bring a pinned node to the device. Does nothing while there is no room for it.
   void StartLoad(CacheNode* node);
+
+  // Whether running sequences hold so much of the pool that their pages will be evicted as soon as
+  // they end, with no time to copy them first.
+  bool WantsRunningPages() const;
+  // Starts to copy a node that is on the device to host memory, unless it is in a lower tier or on
+  // its way. Does nothing if all that host memory holds was used later.
+  void StartSave(CacheNode* node);
 
   // Records the copies that have ended.
   absl::Status Collect();
@@ -65,7 +72,7 @@ class Offloader {
 
   // The idle nodes next in line for eviction from `tier` that no lower tier holds.
   std::vector<CacheNode*> Unsaved(Tier tier, int spare_slots) const;
-  void SaveToHost();
+  void GrowHost();
   void SaveToDisk();
   int32_t TakeHostSlot(const CacheNode& node);
   bool DiskAccepts(const CacheNode& node) const;
@@ -76,6 +83,7 @@ class Offloader {
   const int64_t page_bytes_;
   const int margin_pages_;  // How far ahead of eviction it copies.
   const int host_slots_;
+  const int batch_pages_;
   std::array<Lane, 2> lanes_;
   HostTier host_;
 

@@ -16,11 +16,12 @@ std::string OwnerName(const std::string& owner) { return "owner:" + owner; }
 }  // namespace
 
 Scheduler::Scheduler(PrefixCache& cache, Offloader& offloader, const StepLimits& limits,
-                     int prefill_rows_beside_decode)
+                     int prefill_rows_beside_decode, const TileFitter* fitter)
     : cache_(cache),
       offloader_(offloader),
       limits_(limits),
-      prefill_rows_beside_decode_(prefill_rows_beside_decode) {}
+      prefill_rows_beside_decode_(prefill_rows_beside_decode),
+      fitter_(fitter) {}
 
 void Scheduler::Add(SequencePtr sequence) { waiting_.push_back(std::move(sequence)); }
 
@@ -41,12 +42,14 @@ void Scheduler::Plan(absl::Time now, Step& step, Drafter drafter) {
   decodes_.clear();
   for (const SequencePtr& sequence : running_) {
     if (!sequence->kv->ready()) continue;
+    sequence->kv->SaveAhead(offloader_);
     if (sequence->unplanned() > 1) {
       prefills_.push_back({&sequence, 0});
     } else if (sequence->unplanned() == 1) {
       decodes_.push_back(&sequence);
     }
   }
+  if (fitter_ != nullptr && prefills_.empty()) RestSome();
   AddDecodes(step, drafter, short_of_pages_ ? 0 : spare_pages);
   backlogged_ = !waiting_.empty();
   AddPrefills(step);
@@ -139,6 +142,14 @@ void Scheduler::RestorePrefixes() {
       totals_.cached_tokens += sequence.planned;
     }
   }
+}
+
+void Scheduler::RestSome() {
+  const size_t kept = fitter_->Fit(static_cast<int>(decodes_.size()));
+  if (kept == decodes_.size()) return;
+  next_to_rest_ = (next_to_rest_ + decodes_.size() - kept) % decodes_.size();
+  std::ranges::rotate(decodes_, decodes_.begin() + next_to_rest_);
+  decodes_.resize(kept);
 }
 
 void Scheduler::AddDecodes(Step& step, Drafter drafter, int spare_pages) {

@@ -14,6 +14,7 @@
 #include "worker/engine/prefix_cache.h"
 #include "worker/engine/sequence.h"
 #include "worker/engine/step.h"
+#include "worker/engine/tile_fitter.h"
 
 namespace parley {
 
@@ -26,9 +27,10 @@ class Scheduler {
   // may set their `draft` and `drafted_rows`.
   using Drafter = absl::FunctionRef<void(std::span<Sequence* const> sequences, int spare_rows)>;
 
-  // A step that decodes takes at most `prefill_rows_beside_decode` rows of prompts.
+  // A step that decodes takes at most `prefill_rows_beside_decode` rows of prompts. `fitter` may be
+  // null, and must outlive the scheduler.
   Scheduler(PrefixCache& cache, Offloader& offloader, const StepLimits& limits,
-            int prefill_rows_beside_decode);
+            int prefill_rows_beside_decode, const TileFitter* fitter = nullptr);
 
   void Add(SequencePtr sequence);
 
@@ -61,6 +63,8 @@ class Scheduler {
   // Returns how many of the pages are still over.
   int Admit(int spare_pages);
   void RestorePrefixes();
+  // Takes out of `decodes_`, in turn, those that the fitter has no place for.
+  void RestSome();
   void AddDecodes(Step& step, Drafter drafter, int spare_pages);
   void AddPrefills(Step& step);
   bool IsShort(int prompt_rows) const;
@@ -81,6 +85,7 @@ class Scheduler {
   Offloader& offloader_;
   const StepLimits limits_;
   const int prefill_rows_beside_decode_;
+  const TileFitter* const fitter_;
 
   std::vector<SequencePtr> running_;  // Oldest first.
   std::deque<SequencePtr> waiting_;
@@ -98,6 +103,7 @@ class Scheduler {
 
   bool backlogged_ = false;
   bool short_of_pages_ = false;
+  size_t next_to_rest_ = 0;  // In `decodes_`.
   int64_t requeues_ = 0;
   EngineLoad totals_;
 };

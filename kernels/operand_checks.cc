@@ -66,6 +66,9 @@ absl::Status CheckData(const Fp8Weights& fp8, int64_t outputs, int64_t inputs) {
 absl::Status CheckData(const Int8Weights& int8, int64_t outputs, int64_t inputs) {
   if (!int8.input_scale && int8.input_zero != 0)
     return InvalidArgument("an input zero point needs a static input scale");
+  if (int8.input_scale && int8.outlier_threshold)
+    return InvalidArgument("an outlier threshold cannot go with a static input scale");
+  RETURN_IF_ERROR(CheckScale("the outlier threshold", int8.outlier_threshold.value_or(1)));
   RETURN_IF_ERROR(CheckRange("the input zero point", int8.input_zero, -128, 127));
   return CheckScaledBytes(int8, outputs, inputs);
 }
@@ -91,6 +94,10 @@ absl::Status CheckExpert(const Weights* weights, const Weights& first, int outpu
   const auto* grouped = std::get_if<GroupedWeights>(&weights->data);
   if (grouped != nullptr && !grouped->input_order.empty()) {
     return InvalidArgument("experts cannot reorder their inputs (GPTQ's desc_act)");
+  }
+  const auto* int8 = std::get_if<Int8Weights>(&weights->data);
+  if (int8 != nullptr && int8->outlier_threshold) {
+    return InvalidArgument("experts cannot have an outlier threshold");
   }
   const auto like_first = [&]<typename Data>(const Data& data) {
     const Data* other = std::get_if<Data>(&first.data);

@@ -167,7 +167,8 @@ struct ExpertsOp {
   bool renormalize = false;  // The chosen probabilities are divided by their sum.
   // One of each for every expert; both are null for an expert that another rank holds, which adds
   // nothing here. At least one is held. All of a list have one kind, code, group size and shape,
-  // and no input_order. Input scales are all static, and may then differ, or all dynamic.
+  // and no input_order or outlier_threshold. Input scales are all static, and may then differ, or
+  // all dynamic.
   std::vector<std::shared_ptr<const Weights>> gate_up;
   std::vector<std::shared_ptr<const Weights>> down;
   Activation activation = Activation::kSilu;

@@ -56,6 +56,10 @@ struct Int8Weights {
   std::vector<float> scales;         // [outputs]
   std::optional<float> input_scale;  // Unset: each token's largest magnitude over 127.
   int input_zero = 0;                // Only with input_scale.
+  // LLM.int8; only without input_scale. An input of at least this magnitude is an outlier of its
+  // token. It counts as 0 in the 8-bit product and in the token's scale. Instead it is rounded to
+  // BF16, and scale * (the FP32 sum of outlier * value, from the first column on) is added.
+  std::optional<float> outlier_threshold;
 };
 
 struct Weights {

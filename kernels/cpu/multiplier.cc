@@ -38,6 +38,7 @@ absl::Status Multiplier::Reserve(int max_rows, int max_inputs, int64_t& reserved
   RETURN_IF_ERROR(altered_.Reserve(max_rows, max_inputs, reserved_bytes));
   RETURN_IF_ERROR(low_rank_.Reserve(max_rows, kMaxAdapterRank, reserved_bytes));
   RETURN_IF_ERROR(pairs_.Reserve(max_rows, max_inputs / 2, reserved_bytes));
+  outliers_.resize(max_rows);
   const int blocks = CeilDiv(max_inputs, kBlockInputs);
   RETURN_IF_ERROR(int8_blocks_.Reserve(max_rows, blocks, reserved_bytes));
   return int16_blocks_.Reserve(max_rows, blocks, reserved_bytes);
@@ -97,6 +98,10 @@ void Multiplier::Prepare(const Linear& linear, const PackedAdapter* adapter, con
   }
   if (AltersInputs(weights)) {
     float* altered = altered_[row];
+    if (const std::optional<float> threshold = weights.rounding.outlier_threshold) {
+      SplitOutliers(std::span(x, n), *threshold, outliers_[row], altered);
+      x = altered;
+    }
     if (weights.input_order.empty()) Round(isa, weights.rounding, x, n, altered);
     for (size_t i = 0; i < weights.input_order.size(); ++i) altered[i] = x[weights.input_order[i]];
     x = altered;
@@ -156,7 +161,9 @@ void Multiplier::RunTasks(const Rows<float>& input, const Rows<float>& output, b
         return weights.paired ? isa.pairs->multiply_fp8(product(pairs_))
                               : isa.multiply_fp8(product(floats));
       case PackedWeights::Kind::kBytes:
-        return isa.multiply_bytes(product(int16_blocks_));
+        isa.multiply_bytes(product(int16_blocks_));
+        if (weights.rounding.outlier_threshold) AddOutliersOf(task, output);
+        return;
       case PackedWeights::Kind::kTable:
         return isa.multiply_table(product(floats));
       case PackedWeights::Kind::kInt4:
@@ -164,6 +171,15 @@ void Multiplier::RunTasks(const Rows<float>& input, const Rows<float>& output, b
     }
   });
   tasks_.clear();
+}
+
+void Multiplier::AddOutliersOf(const Task& task, const Rows<float>& output) const {
+  for (int panel = task.first_panel; panel < task.first_panel + task.num_panels; ++panel) {
+    for (int row = task.rows.first; row < task.rows.first + task.rows.count; ++row) {
+      if (outliers_[row].empty()) continue;
+      AddOutliers(outliers_[row], task.weights->panel(panel), output[row] + panel * kPanelWidth);
+    }
+  }
 }
 
 // Two thin products for each run of rows that share an adapter.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/cpu/mapping.h"
+#include "kernels/cpu/outliers.h"
 #include "kernels/cpu/packed_weights.h"
 #include "kernels/cpu/processor.h"
 
@@ -71,6 +72,7 @@ class Multiplier {
   void AddTasks(const PackedWeights& weights, RowRange rows, int products = 1);
   // Runs and forgets the tasks. `input` serves weights that take their inputs as they are.
   void RunTasks(const Rows<float>& input, const Rows<float>& output, bool accumulate = false);
+  void AddOutliersOf(const Task& task, const Rows<float>& output) const;
 
   Processor& processor_;
   Rows<float> normed_;
@@ -79,6 +81,7 @@ class Multiplier {
   Rows<Int8Block> int8_blocks_;
   Rows<Int16Block> int16_blocks_;
   Rows<float> low_rank_;
+  std::vector<std::vector<Outlier>> outliers_;  // By row.
   std::vector<Task> tasks_;
 };
 

@@ -29,7 +29,8 @@ void Describe(const Int8Weights& int8, PackedWeights& packed) {
   packed.kind = Kind::kBytes;
   packed.group_size = packed.inputs;
   packed.rounding = {InputRounding::Type::kInt8, int8.input_scale,
-                     std::numeric_limits<float>::infinity(), int8.input_zero};
+                     std::numeric_limits<float>::infinity(), int8.input_zero,
+                     int8.outlier_threshold};
 }
 
 void Describe(const GroupedWeights& grouped, PackedWeights& packed) {

@@ -18,6 +18,7 @@ struct InputRounding {
   std::optional<float> scale;  // Unset: from the token's largest magnitude, up to `limit`.
   float limit = 0;
   int zero = 0;
+  std::optional<float> outlier_threshold;
 };
 
 // Weights in the panels that isa.h describes. The last panel is padded with zeros.

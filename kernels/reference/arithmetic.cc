@@ -40,17 +40,24 @@ void Normalize(const Norm& norm, std::span<float> row) {
 float RoundToFp8(float value, float scale) { return ToFloat(ToFp8(value / scale)) * scale; }
 
 std::function<float(float)> InputRounding(const Weights& weights, std::span<const float> row) {
+  const auto* int8 = std::get_if<Int8Weights>(&weights.data);
+  const auto is_outlier = [threshold = int8 ? int8->outlier_threshold : std::nullopt](float x) {
+    return threshold && std::abs(x) >= *threshold;
+  };
   float largest = 0;
-  for (const float x : row) largest = std::max(largest, std::abs(x));
+  for (const float x : row) {
+    if (!is_outlier(x)) largest = std::max(largest, std::abs(x));
+  }
   if (largest == 0) largest = 1;
   if (const auto* fp8 = std::get_if<Fp8Weights>(&weights.data)) {
     const float scale = fp8->input_scale.value_or(std::min(largest, fp8->input_limit) / kFp8Max);
     return [scale](float x) { return RoundToFp8(x, scale); };
   }
-  if (const auto* int8 = std::get_if<Int8Weights>(&weights.data)) {
+  if (int8 != nullptr) {
     const float scale = int8->input_scale.value_or(largest / 127);
     const auto zero = static_cast<float>(int8->input_zero);
-    return [scale, zero](float x) {
+    return [scale, zero, is_outlier](float x) {
+      if (is_outlier(x)) return RoundToBf16(x);
       return (std::clamp(std::nearbyint(x / scale) + zero, -128.0f, 127.0f) - zero) * scale;
     };
   }

@@ -97,19 +97,34 @@ std::vector<float> BlockErrors(const GroupedWeights& grouped, const std::vector<
   return errors;
 }
 
+// An input at the threshold may count as an outlier or not. That changes its row's scale, so that
+// every other input may move by a step.
+float StepIfOutliersAreInDoubt(const Weights& weights, const std::vector<float>& x, float share,
+                               float floor) {
+  const auto* int8 = std::get_if<Int8Weights>(&weights.data);
+  if (int8 == nullptr || !int8->outlier_threshold) return 0;
+  const float threshold = *int8->outlier_threshold;
+  const auto in_doubt = [&](float value) {
+    return std::abs(std::abs(value) - threshold) <= share * (threshold + floor);
+  };
+  return std::any_of(x.begin(), x.end(), in_doubt) ? threshold / 127 : 0;
+}
+
 // For each of a row's normalized inputs, a bound on its error with its weight's error folded in.
 std::vector<float> InputErrors(const LinearOp& op, const std::vector<float>& x) {
   const auto* grouped = std::get_if<GroupedWeights>(&op.weights->data);
   // A layer norm's mean and bias may be rounded apart from the value that they nearly cancel.
   const float floor = op.norm && op.norm->kind == Norm::Kind::kLayer ? Rms(x) / 2 : 0;
   const auto round = reference::InputRounding(*op.weights, x);
+  const float share = op.norm ? 2 * kBf16Error : 0x1p-13f;
+  const float step = StepIfOutliersAreInDoubt(*op.weights, x, share, floor);
   std::vector<float> errors = grouped != nullptr ? BlockErrors(*grouped, x) : x;
   for (size_t i = 0; i < x.size(); ++i) {
     const float magnitude = std::abs(x[i]) + floor;
-    float error = magnitude * (op.norm ? 2 * kBf16Error : 0x1p-13f);
+    float error = magnitude * share;
     if (RoundsInputs(*op.weights)) {
       // An input near a boundary may round either way; and tensor cores keep few bits of FP8 sums.
-      error = round(x[i] + error) - round(x[i] - error) + magnitude * kBf16Error;
+      error = round(x[i] + error) - round(x[i] - error) + magnitude * kBf16Error + step;
     } else if (grouped != nullptr) {
       error = std::hypot(error, 2 * kBf16Error * magnitude, errors[i]);
     }

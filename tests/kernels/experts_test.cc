@@ -89,7 +89,7 @@ void CheckAgainstReference(std::unique_ptr<Backend> backend, ExpertsModel& model
 
 TEST_P(KernelTest, ExpertsOfEveryKind) {
   for (const WeightKind& kind : kAllWeightKinds) {
-    if (kind.reordered) continue;
+    if (kind.reordered || kind.outlier_threshold) continue;
     SCOPED_TRACE(kind.name);
     ExpertsModel model(kind, {.experts = 4, .per_token = 2, .inner = 192}, 256);
     CheckAgainstReference(Open(), model, kind);
@@ -201,6 +201,7 @@ TEST_P(KernelTest, RefusesExpertsThatDoNotFitTogether) {
   EXPECT_THAT(with_down(kFp8, 72), HasSubstr("expert 1: the number of inputs is 72"));
   EXPECT_THAT(with_down(kDense, 64), HasSubstr("expert 1: it is not quantized as"));
   EXPECT_THAT(with_down(kStaticFp8, 64), HasSubstr("expert 1: it is not quantized as"));
+  EXPECT_THAT(with_down(kLlmInt8, 64), HasSubstr("cannot have an outlier threshold"));
   EXPECT_THAT(with_down(kReorderedInt4, 64), HasSubstr("desc_act"));
   EXPECT_THAT(refusal([](ExpertsOp& op) { op.experts_per_token = 4; }), HasSubstr("from 1 to 3"));
   EXPECT_THAT(refusal([](ExpertsOp& op) { op.down[2] = nullptr; }), HasSubstr("only one of its"));

@@ -238,7 +238,7 @@ TEST_P(KernelTest, LinearManyInputs) {
 // With 37 rows, row r has adapter r / 3 % 6 - 1; RandomAdapters says what each one is.
 TEST_P(KernelTest, AdaptersOnEveryKindOfProduct) {
   for (const WeightKind& kind :
-       {kDense, kInt4, kReorderedInt4, kLlmInt8, kTable4, kFp8, kStaticFp8, kInt8}) {
+       {kDense, kInt4, kReorderedInt4, kUint8, kTable4, kFp8, kStaticFp8, kInt8, kLlmInt8}) {
     Products products(kind, 200);
     products.UseAdapters();
     products.AddResidual(Input::kBf16, 136, /*accumulate=*/true, /*bias=*/false);
@@ -257,24 +257,50 @@ TEST_P(KernelTest, AdaptersOnManyInputs) {
   products.Check(Open(), {1, 17, 129});
 }
 
-// In 8 bits, an outlier of 600 would leave the rest of its row no precision.
-TEST_P(KernelTest, LinearLlmInt8KeepsOutliersAndIgnoresNeighbours) {
-  Random random(6);
-  std::vector<float> values = random.Normals(2 * 256, 0, 0.3f);
-  values[256 + 3] = 600;
-  const auto weights = RandomWeights(random, kLlmInt8, 64, 256);
-  for (int output = 0; output < 64; ++output)
-    std::get<GroupedWeights>(weights->data).codes[output * 256 + 3] = 128;
+// Row r has about r * r / 36^2 outliers among its inputs: none, then a few, and at last all.
+TEST_P(KernelTest, LinearLlmInt8WithAnyNumberOfOutliers) {
+  for (const int inputs : {8, 328, 4096}) {
+    Random random(inputs);
+    std::vector<float> values = random.Normals(kDistinctRows * inputs, 0, 0.4f);
+    for (int i = 0; i < std::ssize(values); ++i) {
+      const int row = i / inputs;
+      if (random.Below(36 * 36) < row * row) values[i] += values[i] < 0 ? -4 : 40;
+    }
+    Products products(kLlmInt8, DenseFrom(inputs, values));
+    products.UseAdapters();
+    products.AddResidual(Input::kFloat, 136, /*accumulate=*/true, /*bias=*/true);
+    products.AddActivation(Input::kFloat, 72, Activation::kSilu, /*gated=*/true);
+    products.AddActivation(Input::kRmsNorm, 64, Activation::kGelu, /*gated=*/false);
+    products.AddLogits(Input::kLayerNorm, 51, /*bias=*/false);
+    products.Check(Open(), AllRowCounts());
+  }
+}
+
+// Through the identity, each output is what the product saw of one input.
+TEST_P(KernelTest, LinearLlmInt8ChoosesOutliersByToken) {
+  constexpr int kWidth = 8;
+  Int8Weights identity{std::vector<int8_t>(kWidth * kWidth), std::vector<float>(kWidth, 0.5f)};
+  for (int i = 0; i < kWidth; ++i) identity.values[i * kWidth + i] = 2;
+  identity.outlier_threshold = 6;
+  // The largest input under the threshold is 127 / 32, so the 8-bit steps are 1 / 32.
+  constexpr float kTop = 127.0f / 32;
+  const std::vector<float> inputs = {kTop, 0.01f, 0.02f, 1.01f, 0,    -2, 0.1f, 0.3f,
+                                     kTop, 600,   0.02f, -6,    6.5f, -2, 0.1f, 3e4f,
+                                     -7,   600,   9,     -6,    6,    8,  10,   -12};
+  const Matrix expected{
+      kWidth, {kTop, 0,  0.03125f, 1,     0,  -2,  0.09375f, 0.3125f, kTop, 600, 0.03125f, -6,
+               6.5f, -2, 0.09375f, 29952, -7, 600, 9,        -6,      6,    8,   10,       -12}};
   TestModel model;
-  const BufferId input = model.Embed(DenseFrom(256, values));
+  const BufferId input = model.Embed(DenseFrom(kWidth, inputs));
+  const auto weights = std::make_shared<Weights>(Weights{kWidth, kWidth, identity});
   model.ops.emplace_back(LinearOp{input, {}, weights, {}, ToLogits{}});
-  const auto logits_of = [&](Runner runner, const std::vector<int32_t>& tokens) {
-    runner.Run(PlanFor(model, tokens));
-    return runner.ReadLogits(static_cast<int>(tokens.size()));
+  const Matrix tolerance{kWidth, std::vector<float>(inputs.size(), 2e-4f)};
+  const auto logits_of = [&](Runner runner) {
+    runner.Run(PlanFor(model, {0, 1, 2}));
+    return runner.ReadLogits(3);
   };
-  const Matrix both = logits_of(Load(model), {0, 1});
-  EXPECT_LT(RelativeError(both, logits_of(LoadReference(model), {0, 1})), 0.006);
-  EXPECT_TRUE(SameBits(logits_of(Load(model), {0}), both.Slice(0, 1)));
+  EXPECT_TRUE(Near(logits_of(LoadReference(model)), expected, tolerance));
+  EXPECT_TRUE(Near(logits_of(Load(model)), expected, tolerance));
 }
 
 TEST_P(KernelTest, EmbeddingsAndNormsInPlace) {

@@ -79,7 +79,8 @@ void ForEachModel(const std::function<void(const TestModel&, double noise)>& che
     run(kDense, like_opt, 0.004);
     run(kInt4, like_opt, 0.007);
     run(like_opt ? kStaticFp8 : kFp8, like_opt, 0.036);
-    run(like_opt ? kLlmInt8 : kTable4, like_opt, 0.007);
+    run(like_opt ? kUint8 : kTable4, like_opt, 0.007);
+    run(kLlmInt8, like_opt, 0.01, {.adapters = !like_opt});
     run(like_opt ? kInt8 : kBlockFp8, like_opt, 0.01);
     run(like_opt ? kFp8 : kStaticFp8, like_opt, 0.036, {.fp8_kv = true});
     run(like_opt ? kInt8 : kReorderedInt4, like_opt, 0.01, {.adapters = true});
@@ -355,6 +356,7 @@ TEST_P(KernelTest, WeightsStayQuantizedAndATiedHeadIsStoredOnce) {
                                     {kInt4, 0.5},
                                     {kFp8, 1.0},
                                     {kInt8, 1.0},
+                                    {kUint8, 1.0},
                                     {kLlmInt8, 1.0},
                                     {kTable4, 0.5}}) {
     const auto stored =
@@ -399,10 +401,15 @@ TEST_P(KernelTest, RefusesAProductOfTheWrongShape) {
   EXPECT_THAT(refusal(Grouped("", 48), 64, 64), HasSubstr("group size is 48"));
   EXPECT_THAT(refusal({.name = "", .family = kFp8.family, .input_scale = 0.0f}, 64, 64),
               HasSubstr("input scale is 0"));
+  WeightKind outliers = kLlmInt8;
+  outliers.outlier_threshold = 0;
+  EXPECT_THAT(refusal(outliers, 64, 64), HasSubstr("outlier threshold is 0"));
+  outliers.input_scale = 1;
+  EXPECT_THAT(refusal(outliers, 64, 64), HasSubstr("cannot go with a static input scale"));
 }
 
 TEST(CpuTest, SameBitsOnAnyNumberOfThreads) {
-  for (const WeightKind& kind : {kDense, kInt4, kFp8, kLlmInt8, kTable4}) {
+  for (const WeightKind& kind : {kDense, kInt4, kFp8, kUint8, kLlmInt8, kTable4}) {
     const bool extras = kind.code == kTable4.code;
     DecoderShape shape{.fp8_kv = extras, .adapters = extras};
     if (kind.family == kFp8.family) shape.experts.emplace();

@@ -44,7 +44,9 @@ GroupedWeights RandomGrouped(Random& random, const std::vector<float>& deviation
 
 Int8Weights RandomInt8(Random& random, const std::vector<float>& deviations, int inputs,
                        const WeightKind& kind) {
-  Int8Weights int8{.input_scale = kind.input_scale, .input_zero = kind.input_zero};
+  Int8Weights int8{.input_scale = kind.input_scale,
+                   .input_zero = kind.input_zero,
+                   .outlier_threshold = kind.outlier_threshold};
   for (const float deviation : deviations) {
     for (int i = 0; i < inputs; ++i)
       int8.values.push_back(static_cast<int8_t>(random.Below(256) - 128));

@@ -36,6 +36,7 @@ struct WeightKind {
   std::optional<float> input_scale;
   std::optional<float> input_limit;
   int input_zero = 0;
+  std::optional<float> outlier_threshold;
 };
 
 constexpr WeightKind Grouped(const char* name, int group_size,
@@ -44,14 +45,14 @@ constexpr WeightKind Grouped(const char* name, int group_size,
   return {name, WeightKind::Family::kGrouped, group_size, code, reordered};
 }
 
-inline constexpr int kWholeRow = 0;  // As a group size. Its zero point is 128, as LLM.int8's.
+inline constexpr int kWholeRow = 0;  // As a group size. Its zero point is 128.
 
 // The static scales and the limit are so small that the largest activations saturate.
 inline constexpr WeightKind kDense = {"bf16"};
 inline constexpr WeightKind kInt4 = Grouped("int4, groups of 128", 128);
 inline constexpr WeightKind kReorderedInt4 =
     Grouped("int4, groups of 32, reordered", 32, GroupedWeights::Code::kUint4, true);
-inline constexpr WeightKind kLlmInt8 =
+inline constexpr WeightKind kUint8 =
     Grouped("8-bit codes, one group", kWholeRow, GroupedWeights::Code::kUint8);
 inline constexpr WeightKind kTable4 =
     Grouped("table codes, groups of 64", 64, GroupedWeights::Code::kTable4);
@@ -61,6 +62,9 @@ inline constexpr WeightKind kFp8 = {"fp8, scaled by token", WeightKind::Family::
 inline constexpr WeightKind kStaticFp8 = {
     .name = "fp8, static scale", .family = kFp8.family, .input_scale = 0.0077f};
 inline constexpr WeightKind kInt8 = {"int8, scaled by token", WeightKind::Family::kInt8};
+// Rows have from no outliers to one in ten.
+inline constexpr WeightKind kLlmInt8 = {
+    .name = "int8 with outliers", .family = kInt8.family, .outlier_threshold = 2.6f};
 inline constexpr WeightKind kAllWeightKinds[] = {
     kDense,
     Grouped("int4, groups of 32", 32),
@@ -68,15 +72,16 @@ inline constexpr WeightKind kAllWeightKinds[] = {
     kInt4,
     Grouped("int4, groups of 256", 256),
     kReorderedInt4,
-    kLlmInt8,
-    Grouped("8-bit codes, groups of 32", 32, kLlmInt8.code),
-    Grouped("8-bit codes, groups of 128, reordered", 128, kLlmInt8.code, true),
+    kUint8,
+    Grouped("8-bit codes, groups of 32", 32, kUint8.code),
+    Grouped("8-bit codes, groups of 128, reordered", 128, kUint8.code, true),
     kTable4,
     kBlockFp8,
     kFp8,
     kStaticFp8,
     {.name = "fp8, scaled by token up to a limit", .family = kFp8.family, .input_limit = 2.5f},
     kInt8,
+    kLlmInt8,
     {.name = "int8, static scale", .family = kInt8.family, .input_scale = 0.0231f},
     {.name = "int8, static scale and zero point",
      .family = kInt8.family,

@@ -27,11 +27,21 @@ GroupedWeights CutOutputs(const GroupedWeights& grouped, int inputs, Indices row
           input_order};
 }
 
+// Other values and scales, whose inputs are rounded alike.
+Fp8Weights With(const Fp8Weights& fp8, std::vector<Fp8> values, std::vector<float> scales) {
+  const auto& [old_values, old_scales, input_scale, input_limit] = fp8;
+  return {std::move(values), std::move(scales), input_scale, input_limit};
+}
+
+Int8Weights With(const Int8Weights& int8, std::vector<int8_t> values, std::vector<float> scales) {
+  const auto& [old_values, old_scales, input_scale, input_zero, outlier_threshold] = int8;
+  return {std::move(values), std::move(scales), input_scale, input_zero, outlier_threshold};
+}
+
 // FP8 or INT8.
 template <typename ScaledBytes>
 ScaledBytes CutOutputs(const ScaledBytes& bytes, int inputs, Indices rows) {
-  const auto& [values, scales, input_scale, limit_or_zero] = bytes;
-  return {TakeRows(values, inputs, rows), TakeRows(scales, 1, rows), input_scale, limit_or_zero};
+  return With(bytes, TakeRows(bytes.values, inputs, rows), TakeRows(bytes.scales, 1, rows));
 }
 
 Weights CutInputs(const DenseWeights& dense, const Weights& whole, Indices inputs) {
@@ -42,11 +52,9 @@ Weights CutInputs(const DenseWeights& dense, const Weights& whole, Indices input
 
 template <typename ScaledBytes>
 Weights CutInputs(const ScaledBytes& bytes, const Weights& whole, Indices inputs) {
-  const auto& [values, scales, input_scale, limit_or_zero] = bytes;
   const int width = RoundUp(static_cast<int>(inputs.size()), 8);
   return {whole.outputs, width,
-          ScaledBytes{TakeColumns(values, whole.inputs, inputs, width), scales, input_scale,
-                      limit_or_zero}};
+          With(bytes, TakeColumns(bytes.values, whole.inputs, inputs, width), bytes.scales)};
 }
 
 // The columns that are taken from one group.

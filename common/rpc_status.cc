@@ -9,6 +9,7 @@ namespace parley {
 namespace {
 
 constexpr char kAnsweredTrailer[] = "parley-answered";
+constexpr char kCrashedTrailer[] = "parley-crashed";
 
 // Clients drop a call whose trailers pass 8 KiB, and a byte may be sent as three.
 constexpr size_t kMaxMessageBytes = 2000;
@@ -18,6 +19,7 @@ constexpr size_t kMaxMessageBytes = 2000;
 grpc::Status ToGrpc(grpc::ServerContextBase* context, const absl::Status& status) {
   if (status.ok()) return grpc::Status::OK;
   context->AddTrailingMetadata(kAnsweredTrailer, "1");
+  if (status.GetPayload(kCrashedTrailer)) context->AddTrailingMetadata(kCrashedTrailer, "1");
   std::string message(status.message());
   if (message.size() > kMaxMessageBytes) {
     size_t end = kMaxMessageBytes;
@@ -33,6 +35,16 @@ absl::Status FromGrpc(const grpc::Status& status) {
 
 bool ServerAnswered(const grpc::ClientContext& context) {
   return context.GetServerTrailingMetadata().contains(kAnsweredTrailer);
+}
+
+absl::Status CrashError(std::string_view message) {
+  absl::Status status = absl::UnavailableError(std::string(message));
+  status.SetPayload(kCrashedTrailer, absl::Cord());
+  return status;
+}
+
+bool ServerCrashed(const grpc::ClientContext& context) {
+  return context.GetServerTrailingMetadata().contains(kCrashedTrailer);
 }
 
 }  // namespace parley

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string_view>
+
 #include "absl/status/status.h"
 
 namespace grpc {
@@ -18,5 +20,10 @@ absl::Status FromGrpc(const grpc::Status& status);
 
 // Whether a finished call's failure came from ToGrpc, and not from the transport.
 bool ServerAnswered(const grpc::ClientContext& context);
+
+// UNAVAILABLE from a worker whose back end has failed, perhaps because of this call.
+absl::Status CrashError(std::string_view message);
+// Whether a finished call ended with that.
+bool ServerCrashed(const grpc::ClientContext& context);
 
 }  // namespace parley

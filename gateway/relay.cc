@@ -107,15 +107,17 @@ std::optional<absl::Status> Relay::Judge(const absl::Status& status) {
   if (status.ok()) return status;
   if (absl::Status wanted = CheckStillWanted(); !wanted.ok()) return wanted;
   bool answered = false;
+  bool crashed = false;
   {
     const absl::MutexLock lock(&mu_);
     answered = ServerAnswered(*attempt_);
+    crashed = ServerCrashed(*attempt_);
   }
 
-  if (!answered) {
+  if (!answered || crashed) {
     if (!IsTransportLoss(status)) return status;  // Such as a message past the size limit.
     call_.NoteFailover();
-    if (!target_.link->Withdrew()) ++deaths_;
+    if (crashed || !target_.link->Withdrew()) ++deaths_;
     target_.link->MarkLost(std::string(status.message()));
     if (deaths_ == kMaxFailures) {
       return Error(absl::StatusCode::kInternal,

@@ -101,6 +101,15 @@ class Client:
         except grpc.RpcError:
             return None
 
+    def watch_health(self, service=SERVICE):
+        """Each state in turn."""
+        watch = self.channel.unary_stream(
+            "/grpc.health.v1.Health/Watch",
+            HealthRequest.SerializeToString,
+            HealthResponse.FromString,
+        )
+        return (state.value for state in watch(HealthRequest(value=service), timeout=120))
+
     def replicas(self):
         return list(self.GetStatus().replicas)
 

@@ -295,6 +295,24 @@ def test_replicas_that_drain_under_a_request_do_not_make_it_internal(programs, f
     fails(Code.UNAVAILABLE, lambda: gateway.Generate(max_new_tokens=1), "3 replicas")
 
 
+def test_replicas_that_report_their_crash_count_as_dead(programs, fake):
+    workers = [fake() for _ in range(4)]
+    gateway = programs.gateway(workers)
+
+    def crashing(worker):
+        def on_token(token, context):
+            worker.serving = False
+            wait_for_state(gateway, worker, pb.REPLICA_STATE_DRAINING)
+            context.set_trailing_metadata([("parley-answered", "1"), ("parley-crashed", "1")])
+            context.abort(Code.UNAVAILABLE, "the replica has failed")
+
+        return on_token
+
+    for worker in workers:
+        worker.on_token = crashing(worker)
+    fails(Code.INTERNAL, lambda: gateway.Generate(max_new_tokens=1), "3 workers died")
+
+
 def test_a_stream_waits_for_the_only_replica_to_come_back(programs, fake):
     worker = fake()
     die_at(worker, 2)

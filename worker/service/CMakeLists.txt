@@ -1,5 +1,5 @@
 parley_library(parley_replica
-  SOURCES quality.cc rank_report.cc ranks.cc replica.cc
+  SOURCES fatal_exit.cc quality.cc rank_report.cc ranks.cc replica.cc
   DEPS parley_checkpoint parley_flags parley_kernels parley_model parley_parallel parley_session)
 
 parley_program(parley-worker

@@ -206,6 +206,11 @@ class WorkerService final : public InferenceService, public v1::Inference::Callb
   void CutOffReplies() override {
     open_.FailAll(absl::UnavailableError("the worker is shutting down"));
   }
+  void ReportFailure(const absl::Status& reason) override {
+    failure_ = absl::StrFormat("the replica has failed: %s", reason.message());
+    failed_ = true;
+    open_.FailAll(CrashError(failure_));
+  }
 
   grpc::ServerUnaryReactor* Generate(RpcContext* context, const v1::GenerateRequest* request,
                                      v1::GenerateResponse* response) override {
@@ -270,8 +275,15 @@ class WorkerService final : public InferenceService, public v1::Inference::Callb
   grpc::ServerUnaryReactor* GetStatus(RpcContext* context, const v1::GetStatusRequest* request,
                                       v1::GetStatusResponse* response) override {
     auto* call = new UnaryCall({guard_, context, NamesOf(*request)});
-    if (call->served().verdict().ok()) Describe(*response->add_replicas());
-    call->End(call->served().verdict());
+    const auto answer = [this, call, response] {
+      if (call->served().verdict().ok()) Describe(*response->add_replicas());
+      call->End(call->served().verdict());
+    };
+    if (failed_) {
+      answer();
+    } else {
+      status_thread_.Post(answer);
+    }
     return call;
   }
 
@@ -280,7 +292,10 @@ class WorkerService final : public InferenceService, public v1::Inference::Callb
     replica.set_model(model_name_);
     replica.set_version(PARLEY_VERSION);
     replica.set_state(v1::REPLICA_STATE_LOADING);
-    if (const Handlers* handlers = handlers_) {
+    if (failed_) {
+      replica.set_state(v1::REPLICA_STATE_EXCLUDED);
+      replica.set_detail(failure_);
+    } else if (const Handlers* handlers = handlers_) {
       replica.set_state(draining_ ? v1::REPLICA_STATE_DRAINING : v1::REPLICA_STATE_READY);
       handlers->Describe(replica);
     }
@@ -290,6 +305,7 @@ class WorkerService final : public InferenceService, public v1::Inference::Callb
     RETURN_IF_ERROR(call.verdict());
     call.NoteReplica(model_name_);
     if (handlers_ == nullptr) return absl::UnavailableError("the model is still loading");
+    if (failed_) return absl::UnavailableError(failure_);
     if (threads.backlog() >= kMaxBacklog) {
       return Error(absl::StatusCode::kResourceExhausted, "%d calls are waiting to start",
                    kMaxBacklog);
@@ -333,11 +349,15 @@ class WorkerService final : public InferenceService, public v1::Inference::Callb
   CallGate& gate_;
   std::atomic<Handlers*> handlers_ = nullptr;
   std::atomic<bool> draining_ = false;
+  std::string failure_;  // Written once, before `failed_`.
+  std::atomic<bool> failed_ = false;
   OpenStreams open_;
   Executor& session_threads_;
   Executor text_threads_;
   // gRPC writes to the socket on the thread that asks, which must not be the engine's.
   Executor writers_;
+  // The status may wait for another rank, which may be frozen.
+  Executor status_thread_{1};
   const MetricsSource metrics_;
 };
 

@@ -26,6 +26,8 @@ class InferenceService {
   virtual void ReportDraining() = 0;
   // Ends the replies that are still being generated as UNAVAILABLE, so that they move elsewhere.
   virtual void CutOffReplies() = 0;
+  // The same, and the status gives `reason` from now on, without asking the back end.
+  virtual void ReportFailure(const absl::Status& reason) = 0;
 };
 
 }  // namespace parley

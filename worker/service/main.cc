@@ -1,6 +1,5 @@
 #include <csignal>
 #include <cstdio>
-#include <cstdlib>
 #include <memory>
 
 #include "absl/time/clock.h"
@@ -13,6 +12,7 @@
 #include "common/telemetry/metrics.h"
 #include "common/telemetry/metrics_port.h"
 #include "common/worker_flags.h"
+#include "worker/service/fatal_exit.h"
 #include "worker/service/handlers.h"
 #include "worker/service/inference_service.h"
 #include "worker/service/quality.h"
@@ -65,12 +65,6 @@ absl::Status Check(const WorkerFlags& flags, Ranks& ranks) {
   return verdict;
 }
 
-// There is no drain: a gateway must see the calls die with the worker, and not be declined, or a
-// request that breaks the back end would be passed on to break every replica's.
-[[noreturn]] void EndForFatalError(const absl::Status& error) {
-  std::_Exit(ExitCode(WithContext(error, "the back end failed")));
-}
-
 absl::Status Serve(const ServerFlags& server_flags, const WorkerFlags& flags, Ranks& ranks) {
   const absl::Time start = absl::Now();
   ASSIGN_OR_RETURN(const std::unique_ptr<Guard> guard,
@@ -89,13 +83,19 @@ absl::Status Serve(const ServerFlags& server_flags, const WorkerFlags& flags, Ra
   RETURN_IF_ERROR(replica->Verdict());
 
   CatchTermination();
-  RETURN_IF_ERROR(replica->StartEngine(flags, EndForFatalError));
+  RETURN_IF_ERROR(replica->StartEngine(flags, [](const absl::Status& error) {
+    ExitForFailure(WithContext(error, "the back end failed"));
+  }));
   Sessions sessions(replica->served(), *store, session_threads, {.default_ttl = flags.session_ttl});
   std::unique_ptr<AdapterKeeper> adapters;
   if (!flags.adapter_dir.empty()) {
     ASSIGN_OR_RETURN(adapters, AdapterKeeper::Start(*replica, store->database(), flags));
   }
   Handlers handlers(*replica, *store, sessions, adapters.get());
+  const FailureNotice notice([&](const absl::Status& reason) {
+    server->SetDead();
+    service->ReportFailure(reason);
+  });
   service->StartServing(handlers);
   server->SetReady(true);
   Log(Severity::kInfo, "ready after %.1f s: %s", absl::ToDoubleSeconds(absl::Now() - start),

@@ -10,6 +10,7 @@
 #include "common/status.h"
 #include "common/text_file.h"
 #include "kernels/host.h"
+#include "worker/service/fatal_exit.h"
 #include "worker/service/replica.h"
 
 namespace parley {
@@ -165,12 +166,12 @@ absl::StatusOr<RankGroup*> Ranks::Join(bool time_collectives) {
   options_.time_collectives = time_collectives;
   options_.watchdog.wants_to_stop = [] { return WaitForTermination(absl::ZeroDuration()); };
   options_.watchdog.on_asked_to_stop = RequestTermination;
-  // There is no drain, so that a gateway resumes the calls elsewhere at once. Ranks that share rank
-  // 0's log leave it to give the reason.
+  // Ranks that share rank 0's log leave it to give the reason.
   const bool quiet = !leads() && rendezvous.leader.IsLocalSocket();
   options_.watchdog.on_end = [quiet](const absl::Status& reason) {
     if (absl::IsCancelled(reason)) std::_Exit(0);
-    std::_Exit(quiet ? 1 : ExitCode(reason));
+    if (quiet) std::_Exit(1);
+    ExitForFailure(reason);
   };
   ASSIGN_OR_RETURN(group_, RankGroup::Join(options_));
   return group_.get();

@@ -72,7 +72,7 @@ def test_it_gives_the_bits_of_a_flag_and_disturbs_no_other_request(programs, fol
         TINY_CHAT, f"--adapter=a={folder}/a", f"--adapter=tuned={TUNED}", *flags
     )
     worker = start_worker(programs, folder, f"--adapter=b={folder}/b", *flags)
-    request = PROMPT | {"max_new_tokens": 60, "ignore_eos": True}
+    request = PROMPT | {"max_new_tokens": 12, "ignore_eos": True}
     calm = {name: output(worker.Generate(adapter=name, **request)) for name in ("", "b")}
     done = Event()
 

@@ -7,14 +7,16 @@ import signal
 import socket
 import subprocess
 from pathlib import Path
+from statistics import fmean
 
 import pytest
-from api import SERVING, Code, fails, join, pb, user
+from api import NOT_SERVING, ROOT, SERVING, Code, fails, join, pb, user
 from programs import BIN, DEVICE, TINY_CHAT, wait_for
 from test_adapters import TUNED, TUNED_REPLY
 from test_failover import LONG_TURN, begin_session
 from test_kv_cache import GREEDY, POOL, blocks, fill_the_pool, load, start_session, turn
 
+FORMATS = ROOT / "tests/fixtures/formats"
 SECRET = "what only these ranks know"
 
 
@@ -122,6 +124,25 @@ def test_more_ranks_match_one_and_hold_their_share(programs, eight_heads, size):
         assert max(part.weight_bytes for part in parts) < 1.3 * whole.weight_bytes / size
 
 
+@pytest.mark.parametrize("name", sorted(path.name for path in FORMATS.iterdir()))
+def test_every_format_matches_one_rank(programs, tmp_path, name):
+    folder = shutil.copytree(FORMATS / name, tmp_path / name)
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "vocab.json").write_text(json.dumps({"a": 3, "b": 4, "ab": 5}))
+    (folder / "merges.txt").write_text("a b\n")
+    flags = [folder, "--skip-quality-check"]
+    workers = [programs.worker(*flags, *ranks(size), wait=False) for size in (1, 2, 3, 4)]
+    request = {"token_ids": list(range(3, 60)), "max_new_tokens": 1, "return_prompt_logprobs": True}
+    expected, *others = (w.wait_ready().Generate(**request).prompt_logprobs for w in workers)
+    assert len({w.replicas()[0].model_fingerprint for w in workers}) == 1
+    kind = workers[0].replicas()[0].quantization
+    limit = 0.2 if kind.activation_type != "bf16" else 0.04 if kind.bits == 4 else 0.01
+    for logprobs in others:
+        assert fmean(abs(a - b) for a, b in zip(logprobs, expected, strict=True)) < limit
+
+
 @pytest.mark.parametrize(("tier", "cached"), [("host", 307), ("disk", 256)])
 def test_every_rank_gets_its_kv_back_from_a_tier(programs, eight_heads, tmp_path, tier, cached):
     folder = tmp_path / "kv"
@@ -162,6 +183,28 @@ def test_a_stream_outlives_a_rank(programs, harm, rank):
     wait_for(lambda: not any(map(running, doomed)), "every rank's end")
     calm = gateway.Generate(session_id=twin, **request)
     assert (reply.token_ids, reply.logprobs, reply.turn) == (calm.token_ids, calm.logprobs, 2)
+
+
+@pytest.mark.parametrize("harm", ["SIGKILL", "SIGSTOP"])
+def test_a_failed_replica_says_not_serving_before_it_ends(programs, harm):
+    # With an FP8 cache, the status has to ask every rank.
+    worker = programs.worker(TINY_CHAT, *ranks(2), "--rank-timeout=2s", "--kv-cache-dtype=fp8")
+    doomed = pids(worker)
+    states = worker.watch_health()
+    assert next(states) == SERVING
+    stream = worker.GenerateStream(prompt="Hi", max_new_tokens=4000, ignore_eos=True)
+    next(stream)
+    os.kill(doomed[1], getattr(signal, harm))
+    stuck = [worker.rpc["GetStatus"].future(pb.GetStatusRequest()) for _ in range(40)]
+
+    assert next(states) == NOT_SERVING
+    assert (worker.health(), worker.health("")) == (NOT_SERVING, NOT_SERVING)
+    assert "rank 1" in worker.replicas()[0].detail
+    fails(Code.UNAVAILABLE, lambda: list(stream), "the replica has failed", "rank 1")
+    assert "parley-crashed" in dict(stream.trailing_metadata())
+    assert worker.process.wait(60) == 1
+    wait_for(lambda: not any(map(running, doomed)), "every rank's end")
+    wait_for(lambda: all(call.done() for call in stuck), "the other calls' end")
 
 
 def test_pods_of_a_leader_worker_set_meet_and_stop_together(programs, eight_heads, apart):

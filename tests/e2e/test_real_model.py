@@ -1,8 +1,13 @@
 """A real chat model holds a conversation through the gateway, in each format."""
 
+import os
+import signal
+import time
+
 import pytest
 from api import join, pb, user
-from programs import hub_model
+from programs import DEVICE, hub_model, wait_for
+from test_parallel import pids, ranks, running
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODES = {
@@ -38,3 +43,37 @@ def test_conversation(programs, quantization, capsys):
 
     history = server.GetSession(session_id=session_id).messages[:-1]
     assert server.Generate(messages=history, **settings).logprobs == replies[1].logprobs
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU; test_parallel.py has CPU ranks")
+@pytest.mark.parametrize(("size", "tokens"), [(2, 8), (4, 3)])
+def test_nccl_ranks_converse_through_a_kill_and_a_freeze(programs, size, tokens, capsys):
+    # Ranks that share a card take about a second a token, which rules out the quality check.
+    flags = ["--skip-quality-check", "--max-running=8", "--failover-timeout=60s"]
+    server = programs.serve(hub_model(MODEL), "--quantization=fp8", *ranks(size), *flags)
+    session_id = server.CreateSession().session_id
+    settings = {"sampling": {"temperature": 0}, "return_logprobs": True, "ignore_eos": True}
+    settings["max_new_tokens"] = tokens
+    for country, capital, harm in [
+        ("France", "Paris", None),
+        ("Italy", "Rome", signal.SIGKILL),
+        ("Spain", "Madrid", signal.SIGSTOP),
+    ]:
+        doomed = pids(server)
+        prompt = f"\nThe capital of {country} is"
+        stream = server.GenerateStream(session_id=session_id, prompt=prompt, **settings)
+        first = next(stream)
+        start = time.monotonic()
+        if harm:
+            assert not first.finish_reason
+            os.kill(doomed[-1], harm)
+            wait_for(lambda doomed=doomed: not any(map(running, doomed)), "every rank's end")
+        ended = f"{harm.name} ended all ranks in {time.monotonic() - start:.1f} s" if harm else ""
+        reply = join([first, *stream])
+        with capsys.disabled():
+            print(f"\n[{size} ranks] {reply.text!r} {ended}", flush=True)
+        assert capital in reply.text
+
+    assert reply.turn == 3
+    past = server.GetSession(session_id=session_id).token_ids[:-tokens]
+    assert server.Generate(token_ids=past, **settings).logprobs == reply.logprobs

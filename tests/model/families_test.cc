@@ -222,10 +222,10 @@ TEST(FamiliesTest, TheAskedContextPicksLongRopeFactors) {
   };
   EXPECT_EQ(load(0).max_context, 256);
   EXPECT_EQ(load(0).extended_context, 1024);
-  EXPECT_EQ(load(256).fingerprint, load(0).fingerprint);
+  EXPECT_EQ(load(256).Fingerprint(), load(0).Fingerprint());
   EXPECT_EQ(load(257).max_context, 1024);
-  EXPECT_NE(load(257).fingerprint, load(0).fingerprint);
-  EXPECT_EQ(load(257).fingerprint, load(1024).fingerprint);
+  EXPECT_NE(load(257).Fingerprint(), load(0).Fingerprint());
+  EXPECT_EQ(load(257).Fingerprint(), load(1024).Fingerprint());
 
   const ModelCopy old_name(TinyModel("phi4-mini"));
   old_name.PatchConfig(R"({"rope_scaling": {"type": "su"}})");

@@ -134,9 +134,9 @@ TEST_F(LoaderTest, GenerationConfigOutranksConfig) {
 }
 
 TEST_F(LoaderTest, TheFingerprintFollowsWeightsConfigAndMode) {
-  std::set<std::string> seen = {Load(TinyModel("llama3")).fingerprint};
+  std::set<std::string> seen = {Load(TinyModel("llama3")).Fingerprint()};
   const auto is_new = [&](const LoadOptions& options = {}) {
-    return seen.insert(Load(copy_.Save(), options).fingerprint).second;
+    return seen.insert(Load(copy_.Save(), options).Fingerprint()).second;
   };
   EXPECT_FALSE(is_new());
   EXPECT_TRUE(is_new({QuantizationRequest::kInt4}));

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "common/status.h"
 #include "kernels/operand_checks.h"
@@ -127,7 +128,7 @@ void ExpectLikeOneRank(const std::filesystem::path& folder, const std::string& n
     absl::PrintF(" %.5f", MeanDifference(logprobs, expected));
     EXPECT_LT(MeanDifference(logprobs, expected), ToleranceFor(one.model()));
     EXPECT_EQ(several.Logprobs(7), logprobs);
-    EXPECT_EQ(several.model().fingerprint, one.model().fingerprint);
+    EXPECT_EQ(several.model().Fingerprint(), one.model().Fingerprint());
     if (size == 3) {
       const QualityReport report = several.Check();
       EXPECT_THAT(report.failed_stage, testing::AnyOf("", "prediction")) << report.failure;
@@ -178,6 +179,45 @@ TEST(ShardingTest, AdaptersOfEveryKindMatchOneRank) {
       EXPECT_GT(MeanDifference(logprobs, one.Logprobs()), 5 * kTolerance);
     }
   }
+}
+
+TEST(ShardingTest, AnAdapterGivesTheSameBitsHoweverLittleTheRanksRead) {
+  const std::filesystem::path folder = "tests/fixtures/adapters";
+  const AdapterOption reads_all = {"dora", folder / "dora"};
+  for (const char* name : {"lora-biases", "prompt", "litgpt-v2", "old-litgpt-v2/adapter.pth"}) {
+    Served partly(2, folder / "base", {.adapters = {{name, folder / name}}});
+    Served wholly(2, folder / "base", {.adapters = {{name, folder / name}, reads_all}});
+    EXPECT_EQ(partly.Logprobs(kContext, 0), wholly.Logprobs(kContext, 0)) << name;
+    if (absl::StrContains(name, "litgpt")) continue;  // Q, K and V are all that is cut here.
+    EXPECT_LT(partly.model().matrices.at(1).shared_bytes,
+              wholly.model().matrices.at(1).shared_bytes)
+        << name;
+  }
+}
+
+TEST(ShardingTest, StackedMatricesAreReadInTheSamePartsAsSeparateOnes) {
+  const NarrowedHeads separate(TinyModel("tiny-chat"), 2);
+  ModelCopy stacked(separate.path());
+  stacked.PatchConfig(R"({"model_type": "phi3", "architectures": null})");
+  const auto stack = [&](const std::string& block, const char* whole,
+                         std::initializer_list<const char*> parts) {
+    OwnedTensor& all = stacked.tensors[block + whole + "_proj.weight"] = {DType::kBf16, {0, 64}};
+    for (const char* name : parts) {
+      const auto part = stacked.tensors.extract(block + name + "_proj.weight");
+      all.shape[0] += part.mapped().shape[0];
+      all.bytes += part.mapped().bytes;
+    }
+  };
+  for (const std::string layer : {"model.layers.0.", "model.layers.1."}) {
+    stack(layer + "self_attn.", "qkv", {"q", "k", "v"});
+    stack(layer + "mlp.", "gate_up", {"gate", "up"});
+  }
+  Served expected(2, separate.path());
+  Served served(2, stacked.Save());
+  EXPECT_EQ(served.Logprobs(), expected.Logprobs());
+  const PartDigest& part = served.model().matrices.at(1);
+  EXPECT_EQ(part.owned_bytes, expected.model().matrices.at(1).owned_bytes);
+  EXPECT_EQ(part.shared_bytes, expected.model().matrices.at(1).shared_bytes);
 }
 
 TEST(ShardingTest, AnAdapterSetLaterGivesTheBitsOfOneAppended) {
@@ -237,40 +277,6 @@ TEST(ShardingTest, RefusesWhatCannotBeSplitAndNamesTheSizesThatWork) {
               HasSubstr("MLP of width 96, in runs of 32 to share out; sizes from 1 to 3 work"));
   EXPECT_THAT(error(6, LlamaLike(kDense, {.experts = ExpertsShape{.experts = 5}})),
               HasSubstr("only 5 experts to share out; sizes from 1 to 5 work"));
-}
-
-// Rank 1 of 2 keeps the second half of each product. Spoils the first or the last bytes of each.
-std::string LoadWithSpoiledCopy(const std::filesystem::path& folder, std::string_view suffix,
-                                bool own_part) {
-  ModelCopy spoiled(folder);
-  for (auto& [name, tensor] : spoiled.tensors) {
-    if (!name.ends_with(suffix)) continue;
-    const size_t at = own_part ? tensor.bytes.size() - 4 : 0;
-    // Where it is not read, it may as well be a NaN.
-    tensor.bytes.replace(at, 4, 4, own_part ? '\x11' : '\xFF');
-  }
-  spoiled.Save();
-  const LocalRanks ranks(2, [&](ShardBackend& shard) {
-    return LoadShard(shard.group().rank() == 0 ? folder : spoiled.path(), {}, shard).status();
-  });
-  return std::string(ranks.loaded().message());
-}
-
-TEST(ShardingTest, ARankReadsOnlyItsPartAndRankZeroChecksThat) {
-  const std::pair<const char*, const char*> cases[] = {
-      {"models/tiny-chat", "weight"},   {"formats/gptq-3bit-v1", "qweight"},
-      {"formats/awq", "qweight"},       {"formats/ct-w4a16", "weight_packed"},
-      {"formats/fp8-static", "weight"}, {"formats/bnb-nf4", "weight"}};
-  for (const auto& [name, tensor] : cases) {
-    const ModelCopy original(std::filesystem::path("tests/fixtures") / name);
-    for (const char* module : {"q_proj", "o_proj", "up_proj", "down_proj"}) {
-      const std::string suffix = absl::StrFormat("%s.%s", module, tensor);
-      SCOPED_TRACE(absl::StrFormat("%s %s", name, suffix));
-      EXPECT_EQ(LoadWithSpoiledCopy(original.Save(), suffix, /*own_part=*/false), "");
-      EXPECT_THAT(LoadWithSpoiledCopy(original.path(), suffix, /*own_part=*/true),
-                  HasSubstr("rank 1 has another checkpoint"));
-    }
-  }
 }
 
 TEST(SlicesTest, EveryKindKeepsItsValuesExactly) {

@@ -22,18 +22,6 @@ void Digest::Add(std::span<const std::byte> bytes) {
   high_ = all.high64;
 }
 
-void Digest::AddRows(const std::byte* first, int64_t rows, int64_t width, int64_t stride) {
-  if (width == stride) return Add(std::span(first, rows * width));
-  constexpr int64_t kRowsPerTask = 256;
-  std::vector<XXH128_hash_t> hashes(rows);
-  ForEachRange(rows, kRowsPerTask, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      hashes[row] = XXH3_128bits(first + row * stride, width);
-    }
-  });
-  Add(std::as_bytes(std::span(hashes)));
-}
-
 std::string Digest::Hex() const { return absl::StrFormat("%016x%016x", high_, low_); }
 
 }  // namespace parley

@@ -14,8 +14,6 @@ class Digest {
   // Large inputs are hashed in parallel; the result does not depend on the number of threads.
   void Add(std::span<const std::byte> bytes);
   void Add(std::string_view text) { Add(std::as_bytes(std::span(text))); }
-  // `rows` runs of `width` bytes, which start `stride` apart.
-  void AddRows(const std::byte* first, int64_t rows, int64_t width, int64_t stride);
 
   std::string Hex() const;
 

@@ -24,7 +24,10 @@ absl::StatusOr<std::shared_ptr<const MappedFile>> MappedFile::Open(
   const auto size = static_cast<size_t>(facts.st_size);
   void* data = size == 0 ? nullptr : mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
   if (data == MAP_FAILED) return absl::ErrnoToStatus(errno, path.string());
-  return std::shared_ptr<const MappedFile>(new MappedFile({static_cast<std::byte*>(data), size}));
+  return std::shared_ptr<const MappedFile>(
+      new MappedFile({static_cast<std::byte*>(data), size},
+                     absl::StrFormat("%d:%d@%d.%d", facts.st_dev, facts.st_ino,
+                                     facts.st_mtim.tv_sec, facts.st_mtim.tv_nsec)));
 }
 
 MappedFile::~MappedFile() {

@@ -4,7 +4,9 @@
 #include <filesystem>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
+#include <utility>
 
 #include "absl/status/statusor.h"
 
@@ -25,14 +27,19 @@ class MappedFile {
     return {reinterpret_cast<const char*>(bytes_.data()), bytes_.size()};
   }
 
+  // On one machine, the same for all who have opened this version of this very file.
+  const std::string& identity() const { return identity_; }
+
   // Takes `range` out of the process's resident memory. It stays readable. Does nothing to a
   // range outside the file.
   void Release(std::span<const std::byte> range) const;
 
  private:
-  explicit MappedFile(std::span<const std::byte> bytes) : bytes_(bytes) {}
+  MappedFile(std::span<const std::byte> bytes, std::string identity)
+      : bytes_(bytes), identity_(std::move(identity)) {}
 
   std::span<const std::byte> bytes_;
+  std::string identity_;
 };
 
 }  // namespace parley

@@ -21,13 +21,13 @@ struct Span {
 struct Window {
   static constexpr int kAlignment = 32;  // Whole words, in every packing.
 
-  Span outputs;
+  std::vector<Span> outputs;  // In order, and apart.
   Span inputs;
 };
 
 // A linear layer or a table of a checkpoint, and the shape that the config gives it.
 struct Module {
-  Window whole() const { return {{0, outputs}, {0, inputs}}; }
+  Window whole() const { return {{{0, outputs}}, {0, inputs}}; }
   // A reader may leave any values outside it, and had better not touch their bytes.
   Window window() const { return windows.empty() ? whole() : windows[rank]; }
 
@@ -35,7 +35,7 @@ struct Module {
   int outputs = 0;
   int inputs = 0;
   bool transposed = false;      // A float weight is stored as [inputs, outputs].
-  std::vector<Window> windows;  // For each rank, or empty.
+  std::vector<Window> windows;  // For each rank, or empty. They differ along one axis only.
   int rank = 0;
 };
 

@@ -14,11 +14,13 @@ namespace parley {
 void ForEachRange(int64_t count, int64_t step,
                   absl::FunctionRef<void(int64_t begin, int64_t end)> task);
 
-// The same for `span`, cut every `step` from its first.
-inline void ForEachRange(Span span, int64_t step,
+// The same for each of `spans`, cut every `step` from its first.
+inline void ForEachRange(const std::vector<Span>& spans, int64_t step,
                          absl::FunctionRef<void(int64_t begin, int64_t end)> task) {
-  ForEachRange(span.size(), step,
-               [&](int64_t begin, int64_t end) { task(span.first + begin, span.first + end); });
+  for (const Span span : spans) {
+    ForEachRange(span.size(), step,
+                 [&](int64_t begin, int64_t end) { task(span.first + begin, span.first + end); });
+  }
 }
 
 // Has the kernel provide the pages of fresh memory now, in parallel. One thread that touches

@@ -27,23 +27,6 @@ absl::Status Mismatch(const Tensor& tensor, std::optional<DType> type, const Sha
                          type ? DTypeName(*type) : "float", ShapeText(shape));
 }
 
-// Rows by input may hold several inputs each, so places are worked out as fractions.
-void AddWindow(const Tensor& tensor, const Module& module, const Window& window,
-               TensorSet::Rows layout, Digest& digest) {
-  const bool by_input = layout == TensorSet::Rows::kInputs;
-  const int64_t rows = by_input ? tensor.shape[0] : module.outputs;
-  const int64_t row_bytes = std::ssize(tensor.bytes) / rows;
-  const auto scaled = [&](bool of_inputs, int64_t to) {
-    const Span span = of_inputs ? window.inputs : window.outputs;
-    const int total = of_inputs ? module.inputs : module.outputs;
-    return std::pair(span.first * to / total, span.end * to / total);
-  };
-  const auto [first_row, end_row] = scaled(by_input, rows);
-  const auto [first_byte, end_byte] = scaled(!by_input, row_bytes);
-  digest.AddRows(tensor.bytes.data() + first_row * row_bytes + first_byte, end_row - first_row,
-                 end_byte - first_byte, row_bytes);
-}
-
 Shape Squeezed(Shape shape) {
   std::erase(shape, 1);
   return shape;
@@ -68,6 +51,7 @@ absl::StatusOr<TensorSet> TensorSet::Open(const std::filesystem::path& path) {
 
 absl::Status TensorSet::AddFile(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const std::shared_ptr<const MappedFile> file, MappedFile::Open(path));
+  identity_ += file->identity() + " ";
   absl::StatusOr<std::vector<Tensor>> tensors = ReadContainer(*file);
   if (tensors.ok() && IsLitLlama(*tensors)) {
     from_lit_llama_ = true;
@@ -106,52 +90,36 @@ absl::StatusOr<const Tensor*> TensorSet::Claim(const std::string& name, std::opt
   const bool type_fits = type ? tensor.type == *type : IsFloat(tensor.type);
   if (shape != nullptr && (!type_fits || tensor.shape != *shape))
     return Mismatch(tensor, type, *shape);
-  const std::string header =
-      absl::StrFormat("%s %s %s", name, DTypeName(tensor.type), ShapeText(tensor.shape));
-  digest_.Add(header);
-  common_digest_.Add(header);
+  digest_.Add(absl::StrFormat("%s %s %s", name, DTypeName(tensor.type), ShapeText(tensor.shape)));
   return &tensor;
 }
 
-void TensorSet::AddToDigests(const Tensor& tensor, bool common) {
+void TensorSet::AddBytes(const Tensor& tensor) {
   Digest bytes;
   bytes.Add(tensor.bytes);
   digest_.Add(bytes.Hex());
-  if (common) common_digest_.Add(bytes.Hex());
 }
 
 absl::StatusOr<const Tensor*> TensorSet::Take(const std::string& name) {
   ASSIGN_OR_RETURN(const Tensor* tensor, Claim(name, std::nullopt, nullptr));
-  AddToDigests(*tensor, /*common=*/true);
+  AddBytes(*tensor);
   return tensor;
 }
 
 absl::StatusOr<const Tensor*> TensorSet::Take(const std::string& name, std::optional<DType> type,
                                               const Shape& shape) {
   ASSIGN_OR_RETURN(const Tensor* tensor, Claim(name, type, &shape));
-  AddToDigests(*tensor, /*common=*/true);
+  AddBytes(*tensor);
   return tensor;
 }
 
 absl::StatusOr<const Tensor*> TensorSet::TakeMatrix(const std::string& name,
                                                     std::optional<DType> type, const Shape& shape,
                                                     const Module& module, Rows rows) {
-  if (module.windows.empty()) return Take(name, type, shape);
   ASSIGN_OR_RETURN(const Tensor* tensor, Claim(name, type, &shape));
-  if (module.rank == 0) AddToDigests(*tensor, /*common=*/false);
-  window_digests_.resize(module.windows.size());
-  for (int rank = 1; rank < std::ssize(module.windows); ++rank) {
-    if (module.rank != 0 && module.rank != rank) continue;
-    AddWindow(*tensor, module, module.windows[rank], rows, window_digests_[rank]);
-  }
+  AlsoHashPartOf(module.rank);
+  for (auto& [rank, part] : parts_) part.Add(*tensor, rows, module, rank);
   return tensor;
-}
-
-std::vector<std::string> TensorSet::RankDigests() const {
-  std::vector<std::string> digests;
-  digests.reserve(window_digests_.size());
-  for (const Digest& own : window_digests_) digests.push_back(common_digest_.Hex() + own.Hex());
-  return digests;
 }
 
 absl::StatusOr<std::vector<float>> TensorSet::TakeFloats(const std::string& name,

@@ -11,6 +11,7 @@
 #include "worker/checkpoint/digest.h"
 #include "worker/checkpoint/mapped_file.h"
 #include "worker/checkpoint/module.h"
+#include "worker/checkpoint/part_digest.h"
 #include "worker/checkpoint/tensor.h"
 
 namespace parley {
@@ -32,9 +33,8 @@ class TensorSet {
   // A `type` of nullopt stands for any float type.
   absl::StatusOr<const Tensor*> Take(const std::string& name, std::optional<DType> type,
                                      const Shape& shape);
-  // A module's own values, in rows by output or by input. A rank other than 0 touches nothing
-  // outside its window.
-  enum class Rows { kOutputs, kInputs };
+  // A module's own values. Its bytes go to parts(), and not to digest().
+  using Rows = MatrixRows;
   absl::StatusOr<const Tensor*> TakeMatrix(const std::string& name, std::optional<DType> type,
                                            const Shape& shape, const Module& module, Rows rows);
   // Finite values of any float type. Extents of 1 are ignored when shapes are compared.
@@ -47,12 +47,15 @@ class TensorSet {
 
   std::vector<std::string> Untaken() const;
 
-  // Of the names, types, shapes and bytes taken so far.
+  // Of the names, types and shapes taken so far, and the bytes of all but matrices.
   const Digest& digest() const { return digest_; }
 
-  // If there were windows: for each rank, the same of what it reads. A rank other than 0 knows only
-  // its own, and its digest() means nothing.
-  std::vector<std::string> RankDigests() const;
+  // Of the matrices taken so far, by rank: the module's own rank, and any that were asked for.
+  const std::map<int, PartDigest>& parts() const { return parts_; }
+  void AlsoHashPartOf(int rank) { parts_[rank]; }
+
+  // MappedFile::identity of every file.
+  const std::string& identity() const { return identity_; }
 
   // Its tensors were renamed, as lit_llama.h says.
   bool from_lit_llama() const { return from_lit_llama_; }
@@ -65,16 +68,16 @@ class TensorSet {
   };
 
   absl::Status AddFile(const std::filesystem::path& path);
-  // Marks it as taken, and adds all but its bytes to the digests.
+  // Marks it as taken, and adds all but its bytes to the digest.
   absl::StatusOr<const Tensor*> Claim(const std::string& name, std::optional<DType> type,
                                       const Shape* shape);
-  void AddToDigests(const Tensor& tensor, bool common);
+  void AddBytes(const Tensor& tensor);
 
   std::map<std::string, Entry> entries_;
   std::vector<const Entry*> resident_;
   Digest digest_;
-  Digest common_digest_;  // Of what every rank reads.
-  std::vector<Digest> window_digests_;
+  std::map<int, PartDigest> parts_;
+  std::string identity_;
   bool from_lit_llama_ = false;
 };
 

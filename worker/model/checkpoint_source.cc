@@ -190,12 +190,14 @@ class CheckpointSource final : public WeightSource {
     return false;
   }
 
-  void ReadOnlyWindows(int rank, const Windows& windows) override {
+  void ReadOnlyWindows(int rank, const std::vector<int>& checked, const Windows& windows) override {
     rank_ = rank;
     windows_ = windows;
+    for (const int other : checked) tensors_.AlsoHashPartOf(other);
   }
 
-  std::vector<std::string> RankDigests() const override { return tensors_.RankDigests(); }
+  std::map<int, PartDigest> Parts() const override { return tensors_.parts(); }
+  std::string Identity() const override { return tensors_.identity(); }
 
  private:
   bool IsQuantized(const std::string& module) const {

@@ -14,11 +14,6 @@ namespace {
 
 constexpr int kProbeTokens = kPageTokens + 8;
 
-// Spread over the lower half of the vocabulary, where a model's tokens are well trained.
-int32_t ProbeToken(int index, int vocab_size) {
-  return static_cast<int32_t>(MixBits(index + 1) % CeilDiv(vocab_size, 2));
-}
-
 struct LayerOutputs {
   std::vector<float> attention;
   std::vector<float> activation;
@@ -94,12 +89,21 @@ double TypicalRowError(std::span<const float> values, std::span<const float> exp
 
 }  // namespace
 
+// Spread over the lower half of the vocabulary, where a model's tokens are well trained.
+std::vector<int32_t> ProbeTokens(int vocab_size) {
+  std::vector<int32_t> tokens(kProbeTokens);
+  for (int i = 0; i < kProbeTokens; ++i) {
+    tokens[i] = static_cast<int32_t>(MixBits(i + 1) % CeilDiv(vocab_size, 2));
+  }
+  return tokens;
+}
+
 std::vector<Op> CutToProbeTokens(std::vector<Op> input_ops) {
   std::shared_ptr<const Weights>& table = std::get<EmbedOp>(input_ops.front()).table;
   const std::vector<Bf16>& values = std::get<DenseWeights>(table->data).values;
   DenseWeights cut;
-  for (int i = 0; i < kProbeTokens; ++i) {
-    const auto row = values.begin() + int64_t{ProbeToken(i, table->outputs)} * table->inputs;
+  for (const int64_t token : ProbeTokens(table->outputs)) {
+    const auto row = values.begin() + token * table->inputs;
     cut.values.insert(cut.values.end(), row, row + table->inputs);
   }
   table = std::make_shared<Weights>(Weights{kProbeTokens, table->inputs, std::move(cut)});
@@ -109,8 +113,8 @@ std::vector<Op> CutToProbeTokens(std::vector<Op> input_ops) {
 absl::StatusOr<float> CompareKernels(const LoadedModel& model, const Workbench& bench,
                                      const std::optional<PlacedAdapter>& adapter) {
   const int count = std::min(kProbeTokens, bench.context);
-  std::vector<int32_t> tokens(count);
-  for (int i = 0; i < count; ++i) tokens[i] = ProbeToken(i, model.vocab_size);
+  std::vector<int32_t> tokens = ProbeTokens(model.vocab_size);
+  tokens.resize(count);
   const ScoringOptions how = {.step_rows = bench.step_rows,
                               .adapter = adapter ? adapter->index : -1,
                               .first_page = bench.first_page};

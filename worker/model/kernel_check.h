@@ -9,7 +9,10 @@
 
 namespace parley {
 
-// A decoder's input operations, with the table cut down to the few tokens that CompareKernels uses.
+// The few tokens that CompareKernels uses.
+std::vector<int32_t> ProbeTokens(int vocab_size);
+
+// A decoder's input operations, with the table cut down to those.
 std::vector<Op> CutToProbeTokens(std::vector<Op> input_ops);
 
 // Runs the first layer on the bench and on the CPU's portable kernels, and returns the larger

@@ -16,13 +16,14 @@ constexpr float kHeadroom = 4;
 constexpr float kSmallestRange = 1e-6f;
 
 // As [layer][keys, values][kv_head].
-absl::StatusOr<std::vector<float>> MeasureRanges(const LoadedModel& model) {
+absl::StatusOr<std::vector<float>> MeasureRanges(const LoadedModel& model,
+                                                 const RankReading& reading) {
   const Fp8KvOptions& asked = *model.options.fp8_kv;
   ASSIGN_OR_RETURN(const auto backend, asked.open(asked.device));
   LoadOptions plain = model.options;
   plain.fp8_kv.reset();
   plain.adapters.clear();
-  RETURN_IF_ERROR(LoadModel(model.folder, plain, *backend).status());
+  RETURN_IF_ERROR(LoadModel(model.folder, plain, *backend, reading).status());
   const int context = std::min(kPassageTokens, model.max_context);
   RETURN_IF_ERROR(ReserveOneSequence(*backend, context, context).status());
 
@@ -47,10 +48,11 @@ absl::StatusOr<std::vector<float>> MeasureRanges(const LoadedModel& model) {
 
 }  // namespace
 
-absl::StatusOr<std::vector<KvScales>> ChooseKvScales(const LoadedModel& model, Decoder& decoder) {
+absl::StatusOr<std::vector<KvScales>> ChooseKvScales(const LoadedModel& model, Decoder& decoder,
+                                                     const RankReading& reading) {
   ASSIGN_OR_RETURN(std::vector<KvScales> scales, decoder.StoredKvScales());
   if (!scales.empty()) return scales;
-  absl::StatusOr<std::vector<float>> ranges = MeasureRanges(model);
+  absl::StatusOr<std::vector<float>> ranges = MeasureRanges(model, reading);
   RETURN_IF_ERROR(WithContext(ranges.status(), "measuring the scales of the FP8 cache"));
   for (float& range : *ranges) range *= kHeadroom / kFp8Max;
   const std::ptrdiff_t heads = decoder.config().heads.kv_heads;

@@ -126,7 +126,7 @@ absl::Status ReadGenerationDefaults(LoadedModel& model) {
   return own.status();
 }
 
-absl::StatusOr<std::string> Fingerprint(const LoadedModel& model, Digest digest) {
+absl::StatusOr<std::string> FingerprintButMatrices(const LoadedModel& model, Digest digest) {
   const auto config = MappedFile::Open(model.folder / "config.json");
   if (!absl::IsNotFound(config.status())) {  // lit-llama has none.
     RETURN_IF_ERROR(config.status());
@@ -148,16 +148,11 @@ absl::Status Load(LoadedModel& model, Backend& backend, const RankReading& readi
   if (!model.options.adapters.empty()) RETURN_IF_ERROR(CheckAdaptable(decoder.source().format()));
   ASSIGN_OR_RETURN(AdapterSet adapters, AdapterSet::Open(model.options.adapters, config));
   if (model.options.fp8_kv) {
-    ASSIGN_OR_RETURN(model.kv_scales, ChooseKvScales(model, decoder));
+    ASSIGN_OR_RETURN(model.kv_scales, ChooseKvScales(model, decoder, reading));
     decoder.UseFp8Kv(model.kv_scales);
   }
 
-  // DoRA and adaption prompts are worked out from whole weights.
-  if (reading.windows && model.options.adapters.empty()) {
-    decoder.source().ReadOnlyWindows(reading.rank, [&](const Module& module) {
-      return reading.windows(config, decoder.source(), module);
-    });
-  }
+  if (reading) RETURN_IF_ERROR(reading(config, adapters, decoder.source()));
   Census census;
   const auto append = [&](auto&& ops, bool in_layer) {
     RETURN_IF_ERROR(ops.status());
@@ -190,12 +185,8 @@ absl::Status Load(LoadedModel& model, Backend& backend, const RankReading& readi
   if (!model.kv_scales.empty()) kind.kv_type = "fp8";
   Digest weights;
   RETURN_IF_ERROR(decoder.source().Finish(weights));
-  ASSIGN_OR_RETURN(model.fingerprint, Fingerprint(model, weights));
-  for (const std::string& part : decoder.source().RankDigests()) {
-    Digest digest;
-    digest.Add(part);
-    ASSIGN_OR_RETURN(model.rank_fingerprints.emplace_back(), Fingerprint(model, digest));
-  }
+  ASSIGN_OR_RETURN(model.fingerprint_but_matrices, FingerprintButMatrices(model, weights));
+  model.matrices = decoder.source().Parts();
   return absl::OkStatus();
 }
 
@@ -220,6 +211,14 @@ std::string QuantizationInfo::Describe() const {
   if (at_load) return text + ", quantized while loading";
   if (format == "random") return text + ", random weights";
   return format == "float" ? text : text + ", from " + format;
+}
+
+std::string LoadedModel::Fingerprint() const {
+  absl::uint128 sum = 0;
+  for (const auto& [rank, part] : matrices) sum += part.owned;
+  Digest digest;
+  digest.Add(absl::StrFormat("%s %x", fingerprint_but_matrices, sum));
+  return digest.Hex();
 }
 
 absl::StatusOr<LoadedModel> LoadModel(const std::filesystem::path& folder,

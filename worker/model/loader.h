@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -29,6 +30,13 @@ struct Fp8KvOptions {
   std::vector<std::vector<int32_t>> passages;  // Fixed text, never traffic.
   std::function<absl::StatusOr<std::unique_ptr<Backend>>(const BackendOptions&)> open = OpenBackend;
 };
+
+class AdapterSet;
+struct ModelConfig;
+
+// Has a source read no more than one rank's part. It is called before the first matrix is read.
+using RankReading =
+    std::function<absl::Status(const ModelConfig&, const AdapterSet&, WeightSource&)>;
 
 struct LoadOptions {
   QuantizationRequest quantization = QuantizationRequest::kAuto;
@@ -65,6 +73,10 @@ struct QuantizationInfo {
 };
 
 struct LoadedModel {
+  // 32 hex digits that change with anything in the config or the weights that changes a logit, but
+  // not with the number of ranks.
+  std::string Fingerprint() const;
+
   std::filesystem::path folder;
   LoadOptions options;
 
@@ -79,11 +91,8 @@ struct LoadedModel {
   SamplingParams default_sampling;
   QuantizationInfo quantization;
   std::vector<KvScales> kv_scales;  // For each layer, if the cache is FP8.
-  // 32 hex digits that change with anything in the config or the weights that changes a logit.
-  std::string fingerprint;
-  // Where ranks read only their parts: the same of each rank's. Rank 0 knows them all. Another
-  // knows only its own, and its `fingerprint` means nothing.
-  std::vector<std::string> rank_fingerprints;
+  std::string fingerprint_but_matrices;
+  std::map<int, PartDigest> matrices;   // By rank. Fingerprint needs every rank's.
   std::vector<LoadedAdapter> adapters;  // By SequenceChunk::adapter.
 
   // Written by the first layer alone, so that the quality check can read them after a step.

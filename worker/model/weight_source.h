@@ -11,6 +11,7 @@
 #include "kernels/ops.h"
 #include "worker/checkpoint/digest.h"
 #include "worker/checkpoint/module.h"
+#include "worker/checkpoint/part_digest.h"
 
 namespace parley {
 
@@ -44,7 +45,8 @@ class WeightSource {
   virtual absl::StatusOr<std::optional<KvScales>> StoredKvScales(const std::string& attention,
                                                                  int kv_heads) = 0;
 
-  // Once the whole model is read: fails if anything was left over, and adds to the fingerprint.
+  // Once the whole model is read: fails if anything was left over, and adds all but the
+  // matrices' bytes to the fingerprint.
   virtual absl::Status Finish(Digest& fingerprint) = 0;
 
   virtual std::string format() const = 0;
@@ -52,21 +54,15 @@ class WeightSource {
   // Whether its groups do not follow the order of its inputs, as with act-order.
   virtual bool ReordersInputs(const std::string& /*module*/) const { return false; }
 
-  // From now on, Matrix may give any values outside this rank's window of each module.
+  // From now on, Matrix may give any values outside this rank's window of each module. The windows
+  // of the `checked` ranks are only hashed.
   using Windows = std::function<std::vector<Window>(const Module&)>;
-  virtual void ReadOnlyWindows(int /*rank*/, const Windows& /*windows*/) {}
+  virtual void ReadOnlyWindows(int /*rank*/, const std::vector<int>& /*checked*/,
+                               const Windows& /*windows*/) {}
 
-  // As TensorSet has them.
-  virtual std::vector<std::string> RankDigests() const { return {}; }
-};
-
-struct ModelConfig;
-
-// Which part of the files one rank of several reads. By default, all.
-struct RankReading {
-  int rank = 0;
-  std::function<std::vector<Window>(const ModelConfig&, const WeightSource&, const Module&)>
-      windows;
+  // These two are as TensorSet has them, or empty where there are no files.
+  virtual std::map<int, PartDigest> Parts() const { return {}; }
+  virtual std::string Identity() const { return ""; }
 };
 
 // A module's name after its layer's number. Empty for one outside the layers.

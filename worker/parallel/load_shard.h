@@ -5,8 +5,13 @@
 
 namespace parley {
 
+// `files` names each rank's copy of the checkpoint. Returns, for each rank, the one that hashes its
+// part again in another copy, or -1 for those that have rank 0's very files. The ranks of each copy
+// share the checking of the next copy's.
+std::vector<int> ChooseCheckers(const std::vector<std::string>& files);
+
 // LoadModel for one rank, which reads little more of the files than its part. Every rank calls it.
-// Rank 0 hashes all of its own files, and fails unless what the others read is the same there.
+// It fails on rank 0 unless they hold the same checkpoint.
 absl::StatusOr<LoadedModel> LoadShard(const std::filesystem::path& folder, LoadOptions options,
                                       ShardBackend& backend);
 

@@ -1,10 +1,12 @@
 #pragma once
 
+#include "worker/model/adapters/adapter_set.h"
 #include "worker/model/weight_source.h"
 
 namespace parley {
 
-// For LoadModel: has a rank read no more of each matrix than a Sharder will keep of it.
-RankReading ReadingOf(int rank, int ranks);
+// For each rank, what it must read of a matrix: little more than a Sharder will keep of it.
+std::vector<Window> WindowsOf(const ModelConfig& config, const AdapterSet& adapters,
+                              const WeightSource& source, const Module& module, int ranks);
 
 }  // namespace parley

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "common/status.h"
 #include "worker/model/scoring.h"
@@ -41,6 +42,17 @@ absl::StatusOr<std::string> ReportRanks(const RankGroup& group, Replica& replica
     absl::StrAppendFormat(&text, "  rank %d: %.1f MiB of weights and %.1f MiB of KV on %s\n", i,
                           rank.weight_bytes / kMib, rank.page_bytes * plan.num_pages / kMib,
                           rank.device);
+  }
+  int64_t all_bytes = 0;
+  std::vector<std::string> shares;
+  for (const auto& [rank, part] : replica.model().matrices) all_bytes += part.owned_bytes;
+  for (const auto& [rank, part] : replica.model().matrices) {
+    shares.push_back(
+        absl::StrFormat("%.0f%%", 100.0 * (part.owned_bytes + part.shared_bytes) / all_bytes));
+  }
+  if (!shares.empty()) {
+    absl::StrAppendFormat(&text, "  their parts of the stored matrices: %s\n",
+                          absl::StrJoin(shares, ", "));
   }
   for (const SumTime& sum : group.sum_times()) {
     absl::StrAppendFormat(&text, "  a sum of %d x %d floats takes %.1f us\n", sum.rows, sum.width,

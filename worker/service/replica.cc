@@ -238,7 +238,7 @@ absl::Status Replica::Describe(const WorkerFlags& flags) {
   }
 
   StableHash hash;
-  hash.Add("weights", model_.fingerprint);
+  hash.Add("weights", model_.Fingerprint());
   hash.Add("tokenizer", tokenizer_ ? tokenizer_->fingerprint() : "");
   served_.model_fingerprint = hash.Hex();
   ASSIGN_OR_RETURN(const std::string build, BuildFingerprint());

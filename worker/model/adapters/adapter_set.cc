@@ -98,6 +98,12 @@ bool AdapterSet::ReadsWeights() const {
   });
 }
 
+bool AdapterSet::NeedsWhole(Role role) const {
+  return std::ranges::any_of(entries_, [&](const Entry& entry) {
+    return entry.files.reader->NeedsWhole(role, entry.files.tensors);
+  });
+}
+
 absl::Status AdapterSet::Attach(std::span<Op> ops) {
   if (entries_.empty()) return absl::OkStatus();
   int layer = -1;

@@ -20,6 +20,9 @@ class AdapterSet {
   // If not, the weights that Attach gets may be shapes without values.
   bool ReadsWeights() const;
 
+  // As AdapterReader has it, for any of them.
+  bool NeedsWhole(LinearSite::Role role) const;
+
   // Takes what one call of a Decoder returned.
   absl::Status Attach(std::span<Op> ops);
 

@@ -81,6 +81,10 @@ class LlamaAdapter final : public AdapterReader {
     return absl::StrFormat("LLaMA-Adapter v%d, from %s", version_, maker_.name);
   }
 
+  bool NeedsWhole(Role role, const TensorSet& /*tensors*/) const override {
+    return role == Role::kQkv && maker_.cuts_prefix_interleaved;
+  }
+
   absl::StatusOr<LinearAdapter> ReadLinear(const LinearSite& site, TensorSet& tensors) override {
     LinearAdapter adapted;
     if (version_ == 1) return adapted;

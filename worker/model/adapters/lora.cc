@@ -132,8 +132,15 @@ class Lora final : public AdapterReader {
   }
 
   bool ReadsWeights(const TensorSet& tensors) const override {
-    return config_.dora ||
-           tensors.Find(std::string(kPeftPrefix) + "lm_head.base_layer.weight") != nullptr;
+    return config_.dora || NeedsWhole(LinearSite::Role::kHead, tensors);
+  }
+
+  bool NeedsWhole(LinearSite::Role role, const TensorSet& tensors) const override {
+    if (role != LinearSite::Role::kHead) return config_.dora;
+    const auto has = [&](const char* name) {
+      return tensors.Find(std::string(kPeftPrefix) + name) != nullptr;
+    };
+    return has("lm_head.base_layer.weight") || has("lm_head.lora_magnitude_vector");
   }
 
   absl::StatusOr<LinearAdapter> ReadLinear(const LinearSite& site, TensorSet& tensors) override {

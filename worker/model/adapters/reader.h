@@ -36,6 +36,11 @@ class AdapterReader {
   // Whether it needs the values of the model's weights, and not only their shapes.
   virtual bool ReadsWeights(const TensorSet& /*tensors*/) const { return true; }
 
+  // Whether a rank needs all of such a product's weights to get its own part of the adapter right.
+  virtual bool NeedsWhole(LinearSite::Role /*role*/, const TensorSet& /*tensors*/) const {
+    return false;
+  }
+
   // Empty where the adapter leaves the product as it is.
   virtual absl::StatusOr<LinearAdapter> ReadLinear(const LinearSite& site, TensorSet& tensors) = 0;
 

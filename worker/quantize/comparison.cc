@@ -203,7 +203,7 @@ absl::StatusOr<Comparison> CompareModels(const fs::path& model, const LoadOption
                                 .options = options,
                                 .vocab_size = ours.config().vocab_size,
                                 .max_context = ours.config().max_context};
-    ASSIGN_OR_RETURN(std::vector<KvScales> scales, ChooseKvScales(described, ours));
+    ASSIGN_OR_RETURN(std::vector<KvScales> scales, ChooseKvScales(described, ours, {}));
     ours.UseFp8Kv(std::move(scales));
   }
   Comparison comparison;

@@ -17,6 +17,8 @@ inline constexpr int kFakeVocab = 1000;
 inline constexpr int32_t kPoisonToken = kFakeVocab - 1;
 inline constexpr int64_t kFakePageBytes = kPageTokens * sizeof(uint64_t);
 
+inline namespace test {
+
 // What a request gave.
 struct Reply {
   bool operator==(const Reply&) const = default;
@@ -25,6 +27,8 @@ struct Reply {
   std::vector<float> logprobs;  // Each token's, followed by its top_logprobs.
   std::vector<float> scores;
 };
+
+}  // namespace test
 
 // What the fake model gives a request, worked out with no pages, steps or cache. With a top_k,
 // seven tokens in eight follow a cycle of that length, so that there is something to look up.

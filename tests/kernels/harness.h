@@ -21,6 +21,8 @@ T Require(absl::StatusOr<T> value) {
   return *std::move(value);
 }
 
+inline namespace test {
+
 struct Sequence {
   std::vector<int32_t> tokens;
   std::vector<int32_t> pages;
@@ -30,6 +32,8 @@ struct Sequence {
 
   int left() const { return static_cast<int>(tokens.size()) - computed; }
 };
+
+}  // namespace test
 
 // Makes sequences whose pages are scattered over a pool, and never shared. They use the first
 // adapter, if the model has any.
@@ -72,8 +76,12 @@ class Runner {
 // Where the back end under test has no FP8 products, the reference keeps 16-bit activations too.
 Runner LoadReference(const TestModel& model);
 
+inline namespace test {
+
 // kCpu has the best instruction set of this processor.
 enum class Target { kCpu, kCpuAvx512, kCpuAvx2, kCpuPortable, kCuda, kCudaPortable };
+
+}  // namespace test
 
 // Names the last part of a test's name.
 void PrintTo(Target target, std::ostream* stream);

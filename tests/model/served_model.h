@@ -41,6 +41,8 @@ std::vector<LinearOp> LoadLinears(const std::filesystem::path& folder,
 
 std::vector<float> DequantizeAll(const Weights& weights);
 
+inline namespace test {
+
 // A model that is ready for one sequence.
 class ServedModel {
  public:
@@ -58,6 +60,8 @@ class ServedModel {
   LoadedModel model_;
   StepLimits limits_;
 };
+
+}  // namespace test
 
 // Each test runs as Devices/DeviceTest.NAME/{cpu,cuda}.
 class DeviceTest : public testing::TestWithParam<Device> {

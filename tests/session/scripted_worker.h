@@ -47,6 +47,8 @@ class ScriptedEngine final : public Engine {
   std::set<std::string> purged_;
 };
 
+inline namespace test {
+
 // The caller's side of one Generate.
 class Caller {
  public:
@@ -66,6 +68,8 @@ class Caller {
  private:
   std::optional<absl::Status> outcome_;
 };
+
+}  // namespace test
 
 // The session layer of one worker, with one of the tokenizers in tests/fixtures/text.
 struct ScriptedWorker {

@@ -42,7 +42,7 @@ absl::StatusCode CodeOfHttpError(long http_code) {
 
 }  // namespace
 
-absl::Status HttpGet(const HttpRequest& request,
+absl::Status HttpGet(const GetRequest& request,
                      absl::FunctionRef<absl::Status(std::string_view)> consume) {
   static const CURLcode initialized = curl_global_init(CURL_GLOBAL_DEFAULT);
   const std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> handle(curl_easy_init(),

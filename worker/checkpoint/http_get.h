@@ -9,7 +9,7 @@
 
 namespace parley {
 
-struct HttpRequest {
+struct GetRequest {
   std::string url;
   std::string bearer_token;  // Sent to the URL's own scheme, host and port alone.
   int64_t first_byte = 0;
@@ -20,7 +20,7 @@ struct HttpRequest {
 //   UNAVAILABLE        the network or the server failed; another try may work
 //   OUT_OF_RANGE       the server cannot start at first_byte
 //   UNAUTHENTICATED, PERMISSION_DENIED, NOT_FOUND    HTTP 401, 403 and 404
-absl::Status HttpGet(const HttpRequest& request,
+absl::Status HttpGet(const GetRequest& request,
                      absl::FunctionRef<absl::Status(std::string_view)> consume);
 
 std::string EscapeUrlPart(std::string_view part);

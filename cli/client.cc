@@ -79,6 +79,11 @@ v1::Sampling SamplingFlags::ToProto() const {
   return sampling;
 }
 
+void Show(const std::string& text) {
+  absl::PrintF("%s", text);
+  std::fflush(stdout);
+}
+
 void PrintJson(const google::protobuf::Message& message) {
   google::protobuf::util::JsonPrintOptions options;
   options.preserve_proto_field_names = true;

@@ -38,6 +38,9 @@ struct SamplingFlags {
 
 void AddSamplingFlags(FlagSet& flags, SamplingFlags* sampling);
 
+// Prints it at once.
+void Show(const std::string& text);
+
 // Prints one line, with the proto's own field names.
 void PrintJson(const google::protobuf::Message& message);
 

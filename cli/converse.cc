@@ -1,12 +1,10 @@
-// The commands that generate: generate, chat and demo.
+// The commands that generate: generate and chat.
 
 #include <unistd.h>
 
 #include <atomic>
 #include <csignal>
 #include <cstdio>
-#include <cstdlib>
-#include <filesystem>
 #include <iostream>
 #include <iterator>
 
@@ -16,9 +14,7 @@
 #include "cli/client.h"
 #include "cli/commands.h"
 #include "cli/structure_flags.h"
-#include "cli/supervisor.h"
 #include "common/random_id.h"
-#include "common/signals.h"
 #include "common/status.h"
 
 namespace parley {
@@ -83,11 +79,6 @@ absl::Status AddMessages(const std::string& system, const std::string& user,
   };
   if (!system.empty()) RETURN_IF_ERROR(add("system", system));
   return add("user", user);
-}
-
-void Show(const std::string& text) {
-  absl::PrintF("%s", text);
-  std::fflush(stdout);
 }
 
 void DropByteOrderMark(std::string& text) {
@@ -223,48 +214,6 @@ absl::Status Chat(TurnFlags flags, const std::string& only_message,
   }
 }
 
-constexpr const char* kDemoQuestions[] = {
-    "What is the capital of France?",
-    "Name three famous sights in that city.",
-};
-
-absl::Status Demo(SupervisorOptions options) {
-  std::error_code error;
-  std::string folder = std::filesystem::temp_directory_path(error) / "parley-demo-XXXXXX";
-  if (error || mkdtemp(folder.data()) == nullptr) {
-    return absl::FailedPreconditionError("cannot make a temporary folder; check TMPDIR");
-  }
-  const absl::Cleanup remove = [&] { std::filesystem::remove_all(folder, error); };
-  options.server.listen = "127.0.0.1:0";
-  // Settings meant for a real server would lock out the demo's own client.
-  for (const char* name : kFrontVariables) unsetenv(name);
-  options.gateway_arguments = {"--log-calls=none", "--http=off"};
-  options.worker_arguments = {"--store=sqlite:" + folder + "/sessions.db",
-                              "--device=" + options.worker.device,
-                              "--quantization=" + options.worker.quantization};
-  Supervisor supervisor(options);
-  RETURN_IF_ERROR(supervisor.Start());
-
-  ASSIGN_OR_RETURN(Client client, Client::Open(supervisor.address()));
-  ASSIGN_OR_RETURN(const v1::GetStatusResponse status, client.GetStatus());
-  const v1::Replica& replica = status.replicas(0);
-  absl::PrintF("\n%s, quantization %s, on %s, through the gateway at %s\n", replica.model(),
-               options.worker.quantization,
-               replica.ranks().empty() ? "?" : replica.ranks(0).device(), supervisor.address());
-  TurnFlags flags{.sampling = {.temperature = 0}, .max_new_tokens = 100};
-  ASSIGN_OR_RETURN(flags.session, CreateSession(client, flags));
-  for (const char* question : kDemoQuestions) {
-    if (WaitForTermination(absl::ZeroDuration())) return absl::CancelledError("interrupted");
-    Show(absl::StrFormat("\nUser:      %s\nAssistant: ", question));
-    v1::GenerateRequest request = MakeRequest(flags);
-    RETURN_IF_ERROR(AddMessages("", question, request));
-    ASSIGN_OR_RETURN(const Client::Reply reply,
-                     client.Stream(request, [](const std::string& text, int) { Show(text); }));
-    Show(absl::StrFormat("\n           [%s]\n", reply.Summary()));
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 int GenerateCommand(int argc, char** argv) {
@@ -293,21 +242,6 @@ int ChatCommand(int argc, char** argv) {
   AddTurnFlags(flags, &turn);
   if (const auto exit_code = flags.Parse(argc, argv)) return *exit_code;
   return ExitCode(Chat(turn, message, tool_results));
-}
-
-int DemoCommand(int argc, char** argv) {
-  FlagSet flags("parley demo",
-                "Serves a small model on a free port and a temporary store, holds a two-turn "
-                "conversation through the gateway, and exits.");
-  SupervisorOptions options;
-  options.worker.model = "HuggingFaceTB/SmolLM2-360M-Instruct";
-  options.worker.quantization = "int4";
-  flags.AddArgument("MODEL", &options.worker.model, /*required=*/false,
-                    "A chat model [" + options.worker.model + "]");
-  flags.AddString("device", "DEVICE", &options.worker.device, "As for `parley serve`");
-  flags.AddString("quantization", "MODE", &options.worker.quantization, "As for `parley serve`");
-  if (const auto exit_code = flags.Parse(argc, argv)) return *exit_code;
-  return ExitCode(Demo(options));
 }
 
 }  // namespace parley

@@ -2,12 +2,8 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cerrno>
 #include <chrono>
 #include <csignal>
-#include <cstdlib>
-#include <cstring>
-#include <filesystem>
 #include <optional>
 #include <span>
 #include <thread>
@@ -198,8 +194,6 @@ Supervisor::~Supervisor() {
     // Every call came through the gateway, so the workers have nothing left to finish.
     stop(std::span(children_).subspan(1), kExitTime);
   }
-  std::error_code ignored;
-  if (!socket_folder_.empty()) std::filesystem::remove_all(socket_folder_, ignored);
 }
 
 absl::Status Supervisor::Start() {
@@ -214,12 +208,8 @@ absl::Status Supervisor::Launch() {
   ASSIGN_OR_RETURN(const auto environments, DivideDevices(options_.worker, options_.replicas));
   // Workers believe what a gateway says of the tenant, so only this user may reach them. Not
   // TMPDIR, which may be too long for a socket's path.
-  std::string folder = "/tmp/parley-XXXXXX";
-  if (mkdtemp(folder.data()) == nullptr) {
-    return Error(absl::StatusCode::kFailedPrecondition,
-                 "cannot make a folder for sockets in /tmp: %s", std::strerror(errno));
-  }
-  socket_folder_ = folder;
+  ASSIGN_OR_RETURN(socket_folder_, LockedFolder::Create("/tmp", "parley-sockets-"));
+  const std::string& folder = socket_folder_->path();
   std::vector<std::string> sockets(options_.replicas);
   for (int i = 0; i < options_.replicas; ++i) {
     sockets[i] = absl::StrFormat("unix:%s/worker-%d", folder, i);

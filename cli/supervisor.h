@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "common/locked_folder.h"
 #include "common/server_flags.h"
 #include "common/worker_flags.h"
 
@@ -47,7 +48,7 @@ class Supervisor {
   const SupervisorOptions options_;
   std::string address_;
   std::string http_address_;
-  std::string socket_folder_;
+  std::unique_ptr<LockedFolder> socket_folder_;
   std::string status_socket_;
   std::vector<std::unique_ptr<Child>> children_;  // The gateway first.
 };

@@ -1,5 +1,5 @@
 parley_library(parley_base
-  SOURCES log.cc process.cc random_id.cc
+  SOURCES locked_folder.cc log.cc process.cc random_id.cc
   DEPS absl::status absl::statusor absl::strings absl::str_format absl::time
        absl::synchronization absl::flat_hash_map spdlog::spdlog Threads::Threads)
 target_link_libraries(parley_base PRIVATE nlohmann_json::nlohmann_json)

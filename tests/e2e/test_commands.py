@@ -73,6 +73,18 @@ def test_mistakes_are_named(programs, arguments, env, code, message):
     assert result.returncode == code and message in result.stderr
 
 
+def test_the_next_server_removes_the_sockets_of_a_killed_one(programs):
+    def sockets(server):
+        return Path(server.replicas()[0].address.removeprefix("unix:")).parent
+
+    killed, alive = programs.serve(), programs.serve()
+    left, kept = sockets(killed), sockets(alive)
+    killed.kill()
+    last = programs.serve()
+    own = sockets(last)
+    assert (left.exists(), kept.exists(), last.stop(), own.exists()) == (False, True, 0, False)
+
+
 def test_every_flag_is_in_the_manual(programs):
     commands = re.findall(r"^  (\w+) ", programs.run("--help").stdout, re.MULTILINE)
     assert "serve" in commands

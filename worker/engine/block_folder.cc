@@ -1,13 +1,11 @@
 #include "worker/engine/block_folder.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 #include <xxhash.h>
 
 #include <cerrno>
 #include <cstdio>
-#include <cstdlib>
 #include <filesystem>
 #include <system_error>
 #include <utility>
@@ -20,37 +18,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kFolderPrefix = "parley-kv-";
-constexpr std::string_view kFolderSuffix = "XXXXXX";
-
 absl::Status SystemError(std::string_view action, const std::string& path, int error = errno) {
   return Error(absl::StatusCode::kFailedPrecondition, "cannot %s %s: %s", action, path,
                std::generic_category().message(error));
-}
-
-// Returns the open folder, or -1.
-int LockFolder(const std::string& path, int flags) {
-  const int folder = open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (folder < 0 || flock(folder, LOCK_EX | flags) == 0) return folder;
-  close(folder);
-  return -1;
-}
-
-void RemoveAbandonedFolders(const std::string& parent) {
-  std::error_code error;
-  for (fs::directory_iterator entry(parent, error); !error && entry != fs::directory_iterator();
-       entry.increment(error)) {
-    const std::string name = entry->path().filename();
-    if (!name.starts_with(kFolderPrefix) ||
-        name.size() != kFolderPrefix.size() + kFolderSuffix.size()) {
-      continue;
-    }
-    const int lock = LockFolder(entry->path(), LOCK_NB);
-    if (lock < 0) continue;
-    std::error_code ignored;
-    fs::remove_all(entry->path(), ignored);
-    close(lock);
-  }
 }
 
 // The id is part of it, so that one block's file cannot pass for another's.
@@ -66,31 +36,12 @@ absl::StatusOr<std::unique_ptr<BlockFolder>> BlockFolder::Create(const std::stri
   fs::create_directories(parent, error);
   if (error) return SystemError("create the KV folder", parent, error.value());
 
-  // Keeps another starting replica from taking our folder for abandoned before we lock it.
-  const int parent_lock = LockFolder(parent, 0);
-  if (parent_lock < 0) return SystemError("lock the KV folder", parent);
-  const absl::Cleanup unlock = [parent_lock] { close(parent_lock); };
-  RemoveAbandonedFolders(parent);
-
-  std::string path = absl::StrFormat("%s/%s%s", parent, kFolderPrefix, kFolderSuffix);
-  if (mkdtemp(path.data()) == nullptr) return SystemError("write in the KV folder", parent);
-  const int lock = LockFolder(path, 0);
-  if (lock < 0) return SystemError("lock", path);
-  return std::unique_ptr<BlockFolder>(
-      new BlockFolder(std::move(path), lock, std::move(fingerprint)));
-}
-
-BlockFolder::BlockFolder(std::string path, int lock, std::string fingerprint)
-    : path_(std::move(path)), lock_(lock), fingerprint_(std::move(fingerprint)) {}
-
-BlockFolder::~BlockFolder() {
-  std::error_code ignored;
-  fs::remove_all(path_, ignored);
-  close(lock_);
+  ASSIGN_OR_RETURN(auto folder, LockedFolder::Create(parent, "parley-kv-"));
+  return std::unique_ptr<BlockFolder>(new BlockFolder(std::move(folder), std::move(fingerprint)));
 }
 
 std::string BlockFolder::BlockPath(int64_t id) const {
-  return absl::StrFormat("%s/%d.kv", path_, id);
+  return absl::StrFormat("%s/%d.kv", folder_->path(), id);
 }
 
 absl::Status BlockFolder::Write(int64_t id, std::span<const std::byte> page) const {

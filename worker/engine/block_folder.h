@@ -5,8 +5,10 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "absl/status/statusor.h"
+#include "common/locked_folder.h"
 
 namespace parley {
 
@@ -17,10 +19,6 @@ class BlockFolder {
   // Makes the folder inside `parent`, and removes those that dead processes left there.
   static absl::StatusOr<std::unique_ptr<BlockFolder>> Create(const std::string& parent,
                                                              std::string fingerprint);
-  BlockFolder(const BlockFolder&) = delete;
-  BlockFolder& operator=(const BlockFolder&) = delete;
-  ~BlockFolder();
-
   // What a block's file holds besides its page.
   int64_t overhead_bytes() const { return fingerprint_.size() + sizeof(uint64_t); }
 
@@ -31,11 +29,11 @@ class BlockFolder {
   absl::Status Remove(int64_t id) const;
 
  private:
-  BlockFolder(std::string path, int lock, std::string fingerprint);
+  BlockFolder(std::unique_ptr<LockedFolder> folder, std::string fingerprint)
+      : folder_(std::move(folder)), fingerprint_(std::move(fingerprint)) {}
   std::string BlockPath(int64_t id) const;
 
-  const std::string path_;
-  const int lock_;  // The open folder. Its flock tells other processes that we live.
+  const std::unique_ptr<LockedFolder> folder_;
   const std::string fingerprint_;
 };
 

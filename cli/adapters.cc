@@ -111,9 +111,6 @@ absl::Status Adapters(const AdaptersFlags& flags) {
       (flags.action != "load" && !flags.path.empty())) {
     return InvalidArgument("`parley adapters` takes list, load NAME [PATH] or unload NAME");
   }
-  RETURN_IF_ERROR(CheckUtf8("the adapter's name", flags.name));
-  RETURN_IF_ERROR(CheckUtf8("the adapter's path", flags.path));
-  RETURN_IF_ERROR(CheckUtf8("--model", flags.model));
   ASSIGN_OR_RETURN(Client client, Client::Open(flags.client));
   return action->second(client, flags);
 }

@@ -1,7 +1,6 @@
 #include "cli/client.h"
 
 #include <google/protobuf/util/json_util.h>
-#include <utf8proc.h>
 
 #include <cstdio>
 
@@ -11,6 +10,7 @@
 #include "common/random_id.h"
 #include "common/rpc_status.h"
 #include "common/status.h"
+#include "common/unicode.h"
 
 namespace parley {
 namespace {
@@ -98,11 +98,26 @@ void PrintJson(const google::protobuf::Message& message) {
   std::fflush(stdout);
 }
 
-absl::Status CheckUtf8(std::string_view what, std::string_view text) {
-  const auto* bytes = reinterpret_cast<const uint8_t*>(text.data());
-  if (utf8proc_decompose(bytes, text.size(), nullptr, 0, UTF8PROC_STABLE) >= 0)
-    return absl::OkStatus();
-  return InvalidArgument("%s is not UTF-8 text", what);
+absl::Status CheckTextFields(const google::protobuf::Message& request) {
+  using Field = google::protobuf::FieldDescriptor;
+  const google::protobuf::Reflection& values = *request.GetReflection();
+  std::vector<const Field*> fields;
+  values.ListFields(request, &fields);
+  for (const Field* field : fields) {
+    const bool list = field->is_repeated();
+    for (int i = 0; i < (list ? values.FieldSize(request, field) : 1); ++i) {
+      absl::Status status;
+      if (field->type() == Field::TYPE_STRING) {
+        status = CheckUtf8(list ? values.GetRepeatedString(request, field, i)
+                                : values.GetString(request, field));
+      } else if (field->type() == Field::TYPE_MESSAGE) {
+        status = CheckTextFields(list ? values.GetRepeatedMessage(request, field, i)
+                                      : values.GetMessage(request, field));
+      }
+      RETURN_IF_ERROR(WithContext(status, std::string(field->name())));
+    }
+  }
+  return absl::OkStatus();
 }
 
 std::string Client::Reply::Summary() const {
@@ -145,6 +160,7 @@ absl::StatusOr<Client::Reply> Client::Stream(
     const std::function<void(const std::string& text, int tokens)>& on_piece) {
   constexpr int kAttempts = 20;
   constexpr absl::Duration kPause = absl::Milliseconds(500);
+  RETURN_IF_ERROR(CheckTextFields(request));
   if (request.request_id().empty()) request.set_request_id(RandomId());
   Reply reply;
   v1::GenerateResponse& whole = reply.response;

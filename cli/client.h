@@ -9,6 +9,7 @@
 #include "absl/time/clock.h"
 #include "common/flags.h"
 #include "common/rpc_channel.h"
+#include "common/status.h"
 #include "parley/v1/inference.grpc.pb.h"
 
 namespace parley {
@@ -45,7 +46,7 @@ void Show(const std::string& text);
 void PrintJson(const google::protobuf::Message& message);
 
 // A field that is not UTF-8 would reach the server as a message that it cannot parse.
-absl::Status CheckUtf8(std::string_view what, std::string_view text);
+absl::Status CheckTextFields(const google::protobuf::Message& request);
 
 // A connection to a gateway or a worker. Its errors name the status code, or the address.
 class Client {
@@ -72,6 +73,7 @@ class Client {
   absl::StatusOr<Response> Call(
       grpc::Status (v1::Inference::Stub::*method)(grpc::ClientContext*, const Request&, Response*),
       const Request& request, absl::Duration timeout = absl::Seconds(60)) {
+    RETURN_IF_ERROR(CheckTextFields(request));
     grpc::ClientContext context;
     AddToken(context);
     context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));

@@ -10,12 +10,12 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_join.h"
 #include "cli/client.h"
 #include "cli/commands.h"
 #include "cli/structure_flags.h"
 #include "common/random_id.h"
 #include "common/status.h"
+#include "common/unicode.h"
 
 namespace parley {
 namespace {
@@ -69,29 +69,20 @@ v1::GenerateRequest MakeRequest(const TurnFlags& flags) {
   return request;
 }
 
-absl::Status AddMessages(const std::string& system, const std::string& user,
-                         v1::GenerateRequest& request) {
+void AddMessages(const std::string& system, const std::string& user, v1::GenerateRequest& request) {
   const auto add = [&](const char* role, const std::string& content) {
     v1::Message& message = *request.add_messages();
     message.set_role(role);
     message.set_content(content);
-    return CheckUtf8(absl::StrFormat("the %s message", role), content);
   };
-  if (!system.empty()) RETURN_IF_ERROR(add("system", system));
-  return add("user", user);
-}
-
-void DropByteOrderMark(std::string& text) {
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  if (!system.empty()) add("system", system);
+  add("user", user);
 }
 
 // Streams a reply to standard output, or prints it as JSON once it is whole. Nothing more is shown
 // after `stop_after`, which gets the count of tokens so far, has returned true.
 absl::Status PrintReply(Client& client, const TurnFlags& flags, v1::GenerateRequest request,
                         const std::function<bool(int tokens)>& stop_after = nullptr) {
-  for (const std::string& text : {flags.model, flags.session, absl::StrJoin(flags.stop, "")}) {
-    RETURN_IF_ERROR(CheckUtf8("--model, --session or --stop", text));
-  }
   RETURN_IF_ERROR(flags.structure.Apply(request));
   bool begun = false;
   bool stopped = false;
@@ -127,14 +118,13 @@ absl::Status Generate(const TurnFlags& flags, std::string prompt, bool chat,
   if (!chat && !flags.system.empty()) return InvalidArgument("--system needs --chat");
   if (prompt == "-") {
     prompt.assign(std::istreambuf_iterator<char>(std::cin), {});
-    DropByteOrderMark(prompt);
+    prompt = std::string(WithoutByteOrderMark(prompt));
   }
   v1::GenerateRequest request = MakeRequest(flags);
   if (!request_id.empty()) request.set_request_id(request_id);
   if (chat) {
-    RETURN_IF_ERROR(AddMessages(flags.system, prompt, request));
+    AddMessages(flags.system, prompt, request);
   } else {
-    RETURN_IF_ERROR(CheckUtf8("the prompt", prompt));
     request.set_prompt(prompt);
   }
   ASSIGN_OR_RETURN(Client client, Client::Open(flags.client));
@@ -146,7 +136,7 @@ std::atomic<bool> interrupted;
 // While the reply streams, Ctrl-C is the stop button: the session keeps what has been shown.
 absl::Status ChatTurn(Client& client, const TurnFlags& flags, const std::string& message) {
   v1::GenerateRequest request = MakeRequest(flags);
-  RETURN_IF_ERROR(AddMessages(flags.system, message, request));
+  AddMessages(flags.system, message, request);
   interrupted = false;
   std::signal(SIGINT, [](int) {
     interrupted = true;
@@ -171,7 +161,6 @@ absl::Status AnswerCalls(Client& client, const TurnFlags& flags,
                          const std::vector<std::string>& results) {
   v1::GenerateRequest request = MakeRequest(flags);
   for (const std::string& result : results) {
-    RETURN_IF_ERROR(CheckUtf8("--tool-result", result));
     const size_t equals = result.find('=');
     if (equals == std::string::npos) return InvalidArgument("--tool-result must be ID=TEXT");
     v1::Message& message = *request.add_messages();
@@ -200,7 +189,7 @@ absl::Status Chat(TurnFlags flags, const std::string& only_message,
   for (std::string line;;) {
     if (interactive) absl::FPrintF(stderr, "> ");
     if (!std::getline(std::cin, line)) return absl::OkStatus();
-    DropByteOrderMark(line);
+    line = std::string(WithoutByteOrderMark(line));
     absl::StripTrailingAsciiWhitespace(&line);
     if (line.empty()) continue;
     const absl::Status status = ChatTurn(client, flags, line);

@@ -214,7 +214,6 @@ absl::Status Sessions(const SessionsFlags& flags) {
   if (action->needs_id && flags.id.empty()) {
     return InvalidArgument("`parley sessions %s` needs a session's id", flags.action);
   }
-  RETURN_IF_ERROR(CheckUtf8("the session's id", flags.id));
   ASSIGN_OR_RETURN(Client client, Client::Open(flags.client));
   return action->run(client, flags);
 }

@@ -2,7 +2,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "absl/strings/str_join.h"
 #include "cli/client.h"
 #include "common/access/watched_files.h"
 #include "common/status.h"
@@ -21,7 +20,6 @@ absl::StatusOr<std::string> ReadJsonText(std::string_view flag, std::string text
     if (content->empty()) return InvalidArgument("%s: %s is empty", flag, text);
     text = *content;
   }
-  RETURN_IF_ERROR(CheckUtf8(flag, text));
   return text;
 }
 
@@ -49,8 +47,6 @@ absl::Status AddTools(const std::string& text, v1::GenerateRequest& request) {
 }  // namespace
 
 absl::Status StructureFlags::Apply(v1::GenerateRequest& request) const {
-  RETURN_IF_ERROR(CheckUtf8("--regex, --choice or --tool-choice",
-                            regex + " " + absl::StrJoin(choices, " ") + " " + tool_choice));
   ASSIGN_OR_RETURN(*request.mutable_json_schema(), ReadJsonText("--json-schema", json_schema));
   request.set_json_object(json_object);
   request.set_regex(regex);

@@ -5,6 +5,8 @@
 
 #include <string>
 
+#include "common/unicode.h"
+
 namespace parley {
 namespace {
 
@@ -20,13 +22,8 @@ grpc::Status ToGrpc(grpc::ServerContextBase* context, const absl::Status& status
   if (status.ok()) return grpc::Status::OK;
   context->AddTrailingMetadata(kAnsweredTrailer, "1");
   if (status.GetPayload(kCrashedTrailer)) context->AddTrailingMetadata(kCrashedTrailer, "1");
-  std::string message(status.message());
-  if (message.size() > kMaxMessageBytes) {
-    size_t end = kMaxMessageBytes;
-    while (end > 0 && (message[end] & 0xC0) == 0x80) --end;  // Not inside a character.
-    message.replace(end, std::string::npos, "...");
-  }
-  return {static_cast<grpc::StatusCode>(status.code()), message};
+  return {static_cast<grpc::StatusCode>(status.code()),
+          Shortened(std::string(status.message()), kMaxMessageBytes)};
 }
 
 absl::Status FromGrpc(const grpc::Status& status) {

@@ -29,8 +29,7 @@ absl::StatusOr<std::string> ReadWholeFile(const std::filesystem::path& path) {
 absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(std::string text, ReadWholeFile(path));
   RETURN_IF_ERROR(WithContext(CheckUtf8(text), path.string()));
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-  return text;
+  return std::string(WithoutByteOrderMark(text));
 }
 
 bool IsPresent(const std::filesystem::path& path) {

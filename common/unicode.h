@@ -6,12 +6,23 @@
 
 #include "absl/status/status.h"
 
-// Apart from CheckUtf8, these take text that is known to be UTF-8.
+// Apart from the first two, these take text that is known to be UTF-8.
 namespace parley {
 
 absl::Status CheckUtf8(std::string_view text);
 
+inline std::string_view WithoutByteOrderMark(std::string_view text) {
+  return text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0);
+}
+
 inline bool IsContinuationByte(char byte) { return (byte & 0xC0) == 0x80; }
+
+// For messages: whole characters up to `max_bytes`, and "..." if there were more.
+inline std::string Shortened(std::string_view text, size_t max_bytes) {
+  if (text.size() <= max_bytes) return std::string(text);
+  while (max_bytes > 0 && IsContinuationByte(text[max_bytes])) --max_bytes;
+  return std::string(text.substr(0, max_bytes)) + "...";
+}
 
 // The end of the character that starts at `offset`.
 inline size_t NextCharacter(std::string_view text, size_t offset) {

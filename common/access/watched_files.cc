@@ -10,6 +10,7 @@
 
 #include "common/log.h"
 #include "common/status.h"
+#include "common/unicode.h"
 
 namespace parley {
 namespace {
@@ -37,12 +38,11 @@ absl::StatusOr<std::string> ReadSettingsFile(const std::string& path) {
   if (!file) return InvalidArgument("cannot read %s: %s", path, std::strerror(errno));
   std::ostringstream contents;
   contents << file.rdbuf();
-  std::string text = std::move(contents).str();
+  const std::string text = std::move(contents).str();
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     return InvalidArgument("%s is UTF-16; save it as UTF-8", path);
   }
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-  return text;
+  return std::string(WithoutByteOrderMark(text));
 }
 
 WatchedFiles::WatchedFiles(std::string what, std::vector<std::string> paths, Apply apply)

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "common/random_id.h"
+#include "common/unicode.h"
 #include "gateway/openai/reply_parts.h"
 
 namespace parley::openai {
@@ -26,7 +27,7 @@ Json FinishReason(const v1::GenerateResponse& piece) {
 }
 
 size_t CountCharacters(std::string_view text) {
-  return std::ranges::count_if(text, [](char byte) { return (byte & 0xC0) != 0x80; });
+  return std::ranges::count_if(text, [](char byte) { return !IsContinuationByte(byte); });
 }
 
 Json ToolCall(const v1::ToolCallPiece& piece, bool streamed) {

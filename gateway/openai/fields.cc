@@ -5,16 +5,12 @@
 
 #include "absl/strings/str_join.h"
 #include "common/status.h"
+#include "common/unicode.h"
 
 namespace parley::openai {
 namespace {
 
-std::string Shortened(std::string_view text) {
-  constexpr size_t kShown = 80;
-  size_t end = std::min(text.size(), kShown);
-  while (end < text.size() && (text[end] & 0xC0) == 0x80) --end;
-  return std::string(text.substr(0, end)) + (end < text.size() ? "..." : "");
-}
+std::string Shown(std::string_view text) { return Shortened(text, 80); }
 
 std::string Alternatives(Fields::Names names) {
   return absl::StrJoin(std::vector<std::string>(names.begin(), names.end()), " or ");
@@ -26,7 +22,7 @@ Fields::Fields(JsonView object, std::string path, absl::Status* status)
     : object_(object), path_(std::move(path)), status_(status) {}
 
 absl::Status Fields::ReadBody(std::string_view body, Reader read) {
-  if (body.starts_with("\xEF\xBB\xBF")) body.remove_prefix(3);  // From `curl -d @FILE`.
+  body = WithoutByteOrderMark(body);  // From `curl -d @FILE`.
   const absl::StatusOr<JsonDocument> document = JsonDocument::Parse(body);
   if (!document.ok()) return InvalidArgument("the body is %s", document.status().message());
   if (!document->root().is_object()) return InvalidArgument("the body must be a JSON object");
@@ -38,7 +34,7 @@ absl::Status Fields::ReadBody(std::string_view body, Reader read) {
 void Fields::Read(JsonView object, std::string path, absl::Status* status, Reader read) {
   if (!object.is_object()) {
     return status->Update(
-        InvalidArgument("%s is %s; it must be an object", path, Shortened(object.Minified())));
+        InvalidArgument("%s is %s; it must be an object", path, Shown(object.Minified())));
   }
   Fields fields(object, std::move(path), status);
   read(fields);
@@ -56,7 +52,7 @@ void Fields::Read(JsonView object, std::string path, absl::Status* status, Reade
 }
 
 std::string Fields::PathOf(std::string_view key) const {
-  return (path_.empty() ? "" : path_ + ".") + Shortened(key);
+  return (path_.empty() ? "" : path_ + ".") + Shown(key);
 }
 
 void Fields::Refuse(std::string_view key, std::string_view complaint) {
@@ -65,7 +61,7 @@ void Fields::Refuse(std::string_view key, std::string_view complaint) {
 
 void Fields::Expected(std::string_view key, std::string_view what) {
   if (!status_->ok()) return;
-  Refuse(key, absl::StrFormat("is %s; it must be %s", Shortened(object_[key].Minified()), what));
+  Refuse(key, absl::StrFormat("is %s; it must be %s", Shown(object_[key].Minified()), what));
 }
 
 JsonView Fields::Take(std::string_view key) {

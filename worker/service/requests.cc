@@ -8,6 +8,7 @@
 #include "absl/strings/escaping.h"
 #include "common/random_id.h"
 #include "common/status.h"
+#include "common/unicode.h"
 #include "common/worker_flags.h"
 #include "worker/model/adapters/adapter.h"
 #include "worker/service/structure_requests.h"
@@ -28,10 +29,7 @@ constexpr size_t kMaxStopBytes = 1024;
 // A caller's text, cut short and made safe to show.
 std::string Quoted(const std::string& text) {
   constexpr size_t kShown = 160;
-  size_t end = std::min(text.size(), kShown);
-  while (end < text.size() && (text[end] & 0xC0) == 0x80) --end;
-  return absl::StrFormat("\"%s%s\"", absl::Utf8SafeCEscape(text.substr(0, end)),
-                         end < text.size() ? "..." : "");
+  return absl::StrFormat("\"%s\"", absl::Utf8SafeCEscape(Shortened(text, kShown)));
 }
 
 absl::Status CheckText(std::string_view field, const std::string& text, size_t max_bytes) {

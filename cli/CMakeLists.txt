@@ -4,8 +4,8 @@ parley_library(parley_measures
 
 parley_library(parley_commands
   SOURCES adapters.cc bench/cases.cc bench/command.cc bench/grpc_target.cc bench/load.cc
-          bench/openai_target.cc client.cc converse.cc demo.cc devices.cc inspect.cc serve.cc
-          structure_flags.cc supervisor.cc
+          bench/openai_target.cc client.cc converse.cc demo.cc devices.cc health_probe.cc
+          serve.cc sessions.cc status.cc structure_flags.cc supervisor.cc
   DEPS parley_json parley_measures parley_rpc parley_proto parley_kernel_common absl::cleanup
        CURL::libcurl)
 

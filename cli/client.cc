@@ -4,6 +4,8 @@
 
 #include <cstdio>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
 #include "common/access/tokens_file.h"
 #include "common/access/watched_files.h"
 #include "common/log.h"
@@ -77,6 +79,11 @@ v1::Sampling SamplingFlags::ToProto() const {
   if (presence_penalty) sampling.set_presence_penalty(*presence_penalty);
   if (frequency_penalty) sampling.set_frequency_penalty(*frequency_penalty);
   return sampling;
+}
+
+std::string EnumWord(const std::string& enum_name) {
+  const size_t start = enum_name.find('_', enum_name.find('_') + 1) + 1;
+  return absl::AsciiStrToLower(absl::StrReplaceAll(enum_name.substr(start), {{"_", "-"}}));
 }
 
 void Show(const std::string& text) {

@@ -39,6 +39,9 @@ struct SamplingFlags {
 
 void AddSamplingFlags(FlagSet& flags, SamplingFlags* sampling);
 
+// "REPLICA_STATE_READY" is "ready": each of these enums has a prefix of two words.
+std::string EnumWord(const std::string& enum_name);
+
 // Prints it at once.
 void Show(const std::string& text);
 

@@ -1,23 +1,19 @@
 #include "cli/supervisor.h"
 
 #include <algorithm>
-#include <atomic>
-#include <chrono>
 #include <csignal>
 #include <optional>
 #include <span>
-#include <thread>
 #include <utility>
 
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "cli/client.h"
 #include "cli/devices.h"
+#include "cli/health_probe.h"
 #include "common/gateway_flags.h"
-#include "common/health.h"
 #include "common/log_event.h"
 #include "common/process.h"
-#include "common/rpc_channel.h"
 #include "common/rpc_server.h"
 #include "common/signals.h"
 #include "common/status.h"
@@ -26,76 +22,10 @@ namespace parley {
 namespace {
 
 constexpr absl::Duration kTick = absl::Milliseconds(20);
-constexpr absl::Duration kProbeInterval = absl::Milliseconds(250);
 // Loading maps and pins gigabytes, which can hold up every thread of a process.
 constexpr absl::Duration kFrozenTimeoutWhileLoading = absl::Seconds(60);
 constexpr absl::Duration kLongestRestartDelay = absl::Seconds(30);
 constexpr absl::Duration kExitTime = absl::Seconds(5);  // Allowed after a drain.
-
-// Asks one server for its health, over and over, on a thread of its own.
-class Probe {
- public:
-  explicit Probe(const Address& address)
-      : stub_(OpenChannel(address, {.direct = true})), thread_([this] { Run(); }) {}
-
-  ~Probe() {
-    stop_ = true;
-    thread_.join();
-    queue_.Shutdown();
-  }
-
-  bool was_ready() const { return was_ready_; }
-  // Counted in probes, not by the clock, so that a machine that was asleep kills nothing.
-  absl::Duration failing_for() const { return failures_.load() * kProbeInterval; }
-
-  void Reset() {
-    was_ready_ = false;
-    failures_ = 0;
-  }
-
- private:
-  void Run() {
-    while (!stop_) {
-      const bool liveness = was_ready_;
-      const std::optional<bool> serving = Ask(liveness ? "" : kInferenceService);
-      if (!liveness && serving == true) was_ready_ = true;
-      failures_ = (liveness ? serving == true : serving.has_value()) ? 0 : failures_ + 1;
-      for (auto left = liveness ? kProbeInterval : kTick; left > absl::ZeroDuration() && !stop_;
-           left -= kTick) {
-        absl::SleepFor(kTick);
-      }
-    }
-  }
-
-  // Waits for as long as it takes, since a busy server may be slow, counting failures meanwhile.
-  std::optional<bool> Ask(const char* service) {
-    HealthRequest request;
-    request.set_service(service);
-    grpc::ClientContext context;
-    context.set_wait_for_ready(true);
-    const auto call = stub_.PrepareUnaryCall(&context, kHealthCheckMethod, request, &queue_);
-    call->StartCall();
-    HealthResponse response;
-    grpc::Status status;
-    call->Finish(&response, &status, this);
-    void* tag = nullptr;
-    bool ok = false;
-    while (queue_.AsyncNext(&tag, &ok, absl::ToChronoTime(absl::Now() + kProbeInterval)) ==
-           grpc::CompletionQueue::TIMEOUT) {
-      ++failures_;
-      if (stop_) context.TryCancel();
-    }
-    if (!status.ok()) return std::nullopt;
-    return response.status() == HealthResponse::SERVING;
-  }
-
-  HealthStub stub_;
-  grpc::CompletionQueue queue_;
-  std::atomic<bool> stop_ = false;
-  std::atomic<bool> was_ready_ = false;
-  std::atomic<int> failures_ = 0;
-  std::thread thread_;
-};
 
 }  // namespace
 
@@ -171,7 +101,7 @@ class Supervisor::Child {
   const std::string name_;
   parley::Launch launch_;
   const absl::Duration frozen_timeout_;
-  std::optional<Probe> probe_;
+  std::optional<HealthProbe> probe_;
   Process process_;
   bool killed_ = false;
   absl::Duration delay_;

@@ -59,6 +59,7 @@ std::string_view AdapterFingerprint(const View& view, const std::string& name) {
 const char* Obstacle(const View& view, const Route& route, const std::string& store_id) {
   if (view.state == v1::REPLICA_STATE_LOADING) return "loading";
   if (view.state == v1::REPLICA_STATE_DRAINING && !route.during_drain) return "draining";
+  if (view.report->state() == v1::REPLICA_STATE_EXCLUDED) return "failed";
   if (view.state == v1::REPLICA_STATE_EXCLUDED) return "on another session store";
   if (!IsReady(view) && view.state != v1::REPLICA_STATE_DRAINING) return "unreachable";
   if (route.needs_store && (store_id.empty() || view.report->store_id() != store_id)) {

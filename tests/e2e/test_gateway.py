@@ -313,6 +313,14 @@ def test_replicas_that_report_their_crash_count_as_dead(programs, fake):
     fails(Code.INTERNAL, lambda: gateway.Generate(max_new_tokens=1), "3 workers died")
 
 
+def test_a_replica_that_has_failed_is_named_as_such(programs, fake):
+    worker = fake()
+    gateway = programs.gateway([worker])
+    worker.report.state = pb.REPLICA_STATE_EXCLUDED
+    wait_for_state(gateway, worker, pb.REPLICA_STATE_EXCLUDED)
+    fails(Code.UNAVAILABLE, lambda: gateway.Generate(max_new_tokens=1), "1 failed")
+
+
 def test_a_stream_waits_for_the_only_replica_to_come_back(programs, fake):
     worker = fake()
     die_at(worker, 2)

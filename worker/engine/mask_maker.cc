@@ -4,11 +4,11 @@
 #include <utility>
 
 #include "absl/time/clock.h"
+#include "kernels/host.h"
 
 namespace parley {
 
-MaskMaker::MaskMaker()
-    : threads_per_scope_(std::clamp(std::thread::hardware_concurrency() / 2, 2u, 8u)) {
+MaskMaker::MaskMaker() : threads_per_scope_(std::clamp(UsableCpus() / 2, 2, 8)) {
   for (size_t i = 0; i <= threads_per_scope_; ++i) threads_.emplace_back([this] { Work(); });
 }
 

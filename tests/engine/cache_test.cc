@@ -237,7 +237,8 @@ TEST_F(Tiers, RequestsGoOnIfTheDiskCannotBeWritten) {
   Start();
   fs::remove_all(options_.tiers.disk_folder);
   for (int i = 0; i < 10; ++i) RunAndCheck(Request(Tokens(300, i % 3), 5));
-  EXPECT_EQ(engine_->Load().kv_disk_tokens, 0);
+  // A block counts from the start of its write.
+  EXPECT_TRUE(Eventually([&] { return engine_->Load().kv_disk_tokens == 0; }));
 }
 
 TEST_F(Tiers, OnlyAbandonedFoldersAreRemoved) {

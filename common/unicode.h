@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <string>
 #include <string_view>
@@ -16,6 +17,10 @@ inline std::string_view WithoutByteOrderMark(std::string_view text) {
 }
 
 inline bool IsContinuationByte(char byte) { return (byte & 0xC0) == 0x80; }
+
+inline size_t CountCharacters(std::string_view text) {
+  return text.size() - std::ranges::count_if(text, IsContinuationByte);
+}
 
 // For messages: whole characters up to `max_bytes`, and "..." if there were more.
 inline std::string Shortened(std::string_view text, size_t max_bytes) {

@@ -26,10 +26,6 @@ Json FinishReason(const v1::GenerateResponse& piece) {
   }
 }
 
-size_t CountCharacters(std::string_view text) {
-  return std::ranges::count_if(text, [](char byte) { return !IsContinuationByte(byte); });
-}
-
 Json ToolCall(const v1::ToolCallPiece& piece, bool streamed) {
   Json call = {{"function", {{"arguments", piece.arguments()}}}};
   if (streamed) call["index"] = piece.index();

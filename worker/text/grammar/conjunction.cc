@@ -31,7 +31,7 @@ absl::StatusOr<bool> FitsScalar(JsonView value, const Schema& schema, Rules& rul
     ASSIGN_OR_RETURN(const bool found, Finds(pattern.regex, *text, rules));
     if (!found) return false;
   }
-  return Holds(schema.length, text->size() - std::ranges::count_if(*text, IsContinuationByte));
+  return Holds(schema.length, CountCharacters(*text));
 }
 
 // Checks the values that a schema lists against the rest of it.

@@ -37,9 +37,7 @@ Result Follow(Value item, const Value& path) {
 
 Result Length(Name /*name*/, const Value& input, const Arguments& /*arguments*/) {
   if (input.is_string()) {
-    const std::string& text = input.str();
-    return Value::Integer(text.size() -
-                          std::count_if(text.begin(), text.end(), IsContinuationByte));
+    return Value::Integer(CountCharacters(input.str()));
   }
   if (input.is(Kind::kDict)) return Value::Integer(input.fields().size());
   if (input.is_list()) return Value::Integer(input.items().size());

@@ -24,10 +24,6 @@ size_t LimitOf(const Value& argument) {
   return argument.is_integral() ? argument.integer() : kNone;
 }
 
-size_t CountCharacters(std::string_view text) {
-  return text.size() - std::count_if(text.begin(), text.end(), IsContinuationByte);
-}
-
 Result Strip(const Value& self, std::string_view name, const Arguments& arguments) {
   const std::string_view text = self.str();
   const Value& set = arguments.Get(0, "chars");

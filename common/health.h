@@ -1,6 +1,7 @@
 #pragma once
 
 #include <grpcpp/generic/generic_stub.h>
+#include <grpcpp/impl/codegen/proto_utils.h>
 
 #include "grpc/health/v1/health.pb.h"
 

@@ -29,6 +29,30 @@ void FindLikeliest(std::span<const float> logits, std::span<TokenLogprob> top) {
   }
 }
 
+constexpr int kBins = 256;
+
+// Sorts candidates into bins by logit, and keeps the bin in which their weight, from the largest
+// down, reaches `wanted`. Returns its end, and adds the weight of the bins before it to `above`.
+template <typename Candidate>
+Candidate* KeepOneBin(Candidate* first, Candidate* last, double wanted, double& above) {
+  float least = first->logit;
+  float largest = least;
+  for (const Candidate* c = first; c != last; ++c) {
+    least = std::min(least, c->logit);
+    largest = std::max(largest, c->logit);
+  }
+  if (least == largest) return first + 1;
+  const double scale = (kBins - 0.5) / (double{largest} - least);
+  const auto bin_of = [&](const Candidate& c) {
+    return static_cast<int>((double{largest} - c.logit) * scale);
+  };
+  double weights[kBins] = {};
+  for (const Candidate* c = first; c != last; ++c) weights[bin_of(*c)] += c->weight;
+  int bin = 0;
+  while (bin < kBins - 1 && above + weights[bin] < wanted) above += weights[bin++];
+  return std::remove_if(first, last, [&](const Candidate& c) { return bin_of(c) != bin; });
+}
+
 }  // namespace
 
 absl::Status Sampler::Reserve(int vocab_size, int64_t& reserved_bytes) {
@@ -165,8 +189,9 @@ float Sampler::TopPCutoff(const float* logits, float top_k_cutoff, float top_p, 
       *last++ = {logits[token], weights[token]};
     }
   }
-  // Halves the range that holds the last token to stay.
   double above = 0;
+  if (last - first > kBins) last = KeepOneBin(first, last, top_p * total, above);
+  // Halves the range that holds the last token to stay.
   while (last - first > 1) {
     Candidate* middle = first + (last - first) / 2;
     std::nth_element(first, middle, last, kByFallingLogit);

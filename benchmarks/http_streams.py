@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
+BIN = Path(os.environ.get("PARLEY_TEST_BIN", ROOT / "build/bin"))
 MODEL = ROOT / "tests/fixtures/models/tiny-chat"
 
 
@@ -75,7 +76,7 @@ def main() -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with tempfile.TemporaryDirectory() as folder:
-        command = [str(ROOT / "build/bin/parley"), "serve", str(MODEL), "--device=cpu"]
+        command = [str(BIN / "parley"), "serve", str(MODEL), "--device=cpu"]
         command += ["--listen=127.0.0.1:0", "--http=127.0.0.1:0", f"--store=sqlite:{folder}/db"]
         command += [f"--max-queued={options.streams}", "--log-calls=none", "--threads=1"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:

@@ -13,7 +13,6 @@ SHAPES = {"8b": "llama-8b", "1b": "llama-1b", "70b": "llama-70b"} | {
 # Measured on one H100 80GB HBM3: memory, and large products in NVIDIA's libraries.
 BYTES_A_SECOND = 3096e9
 OPERATIONS_A_SECOND = {16: 725e12, 8: 1246e12}
-LORA_RANK = 16
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,8 @@ FORMATS = {
 class Model:
     def __init__(self, shape: str, form: str) -> None:
         self.format = FORMATS[form]
-        self.config = config = json.loads((FOLDER / SHAPES[shape] / "config.json").read_text())
+        name = SHAPES.get(shape, shape)
+        self.config = config = json.loads((FOLDER / name / "config.json").read_text())
         self.layers: int = config["num_hidden_layers"]
         self.hidden: int = config["hidden_size"]
         heads = config["num_attention_heads"]
@@ -64,21 +64,21 @@ class Model:
         declared = {"quantization_config": self.format.config} if self.format.config else {}
         (folder / "config.json").write_text(json.dumps(self.config | declared))
 
-    def write_lora(self, folder: Path) -> None:
-        """A LoRA on the queries and values, as PEFT makes by default, with every value 2^-10."""
+    def write_lora(self, folder: Path, rank: int = 16, value: float = 2**-10) -> None:
+        """A LoRA on the queries and values, as PEFT makes by default, with one value throughout."""
         header, size = {}, 0
         for layer in range(self.layers):
             for module, outputs in (("q_proj", self.queries), ("v_proj", self.keys)):
                 name = f"base_model.model.model.layers.{layer}.self_attn.{module}"
-                for part, shape in (("A", (LORA_RANK, self.hidden)), ("B", (outputs, LORA_RANK))):
+                for part, shape in (("A", (rank, self.hidden)), ("B", (outputs, rank))):
                     offsets = [size, size := size + 2 * shape[0] * shape[1]]
                     tensor = {"dtype": "F16", "shape": shape, "data_offsets": offsets}
                     header[f"{name}.lora_{part}.weight"] = tensor
         text = json.dumps(header).encode()
-        data = struct.pack("<Q", len(text)) + text + struct.pack("<e", 2**-10) * (size // 2)
+        data = struct.pack("<Q", len(text)) + text + struct.pack("<e", value) * (size // 2)
         folder.mkdir()
         (folder / "adapter_model.safetensors").write_bytes(data)
-        config = {"peft_type": "LORA", "r": LORA_RANK, "target_modules": ["q_proj", "v_proj"]}
+        config = {"peft_type": "LORA", "r": rank, "target_modules": ["q_proj", "v_proj"]}
         (folder / "adapter_config.json").write_text(json.dumps(config))
 
     def decode_limit(self, batch: int, context: int) -> float:

@@ -173,3 +173,11 @@ def test_the_table_runs_each_format(table):
     formats = ["w4", "fp8", "int8", "int8-per-token", "act-order", "llm-int8", "nf4", "block-fp8"]
     output = table("--cases=prefill", "--formats", *formats)
     assert re.findall(r"8b (\S+) prefill", output) == formats
+
+
+def test_every_feature_is_timed_through_its_interfaces():
+    command = [sys.executable, ROOT / "benchmarks/features.py", TINY_CHAT]
+    command += ["--scale=0.02", "--repeats=1"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.search(r"Offer 1 new tools( \| [\d,.]+ / [\d,.]+){5} \|", result.stdout)

@@ -1,4 +1,4 @@
-"""What features.py times. A case prepares one fresh input of a size, and returns the calls on it."""
+"""What features.py times. A case makes one fresh input of a size, and returns the calls on it."""
 
 import json
 import random

@@ -81,9 +81,7 @@ def main() -> None:
     ):
         start = time.perf_counter()
         via = serve(started, options.tokenizer.resolve())
-        print(
-            f"Ready in {time.perf_counter() - start:.2f} s. Milliseconds at the size / ten times it:\n"
-        )
+        print(f"Ready in {time.perf_counter() - start:.2f} s. In ms, at the size / ten times it:\n")
         print(f"| Case | {' | '.join(INTERFACES)} |\n|---|{'---:|' * len(INTERFACES)}")
         growths = {
             case.name.format("N"): measure(via, case, options.scale, options.repeats)

@@ -122,7 +122,8 @@ RpcServer::RpcServer(CallGate* gate, absl::Duration drain_timeout)
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const ServerFlags& flags,
                                                             grpc::Service* service, CallGate* gate,
-                                                            Guard::Role role) {
+                                                            Guard::Role role,
+                                                            grpc::Service* feeds) {
   RETURN_IF_ERROR(CheckServerFlags(flags, role));
   ASSIGN_OR_RETURN(Address address, Address::Parse(flags.listen));
   PrepareGrpc();
@@ -134,6 +135,7 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const ServerFlags& f
 
   grpc::ServerBuilder builder;
   builder.RegisterService(service);
+  if (feeds != nullptr) builder.RegisterService(feeds);
   builder.SetMaxReceiveMessageSize(flags.max_message_mib << 20);
   builder.SetMaxSendMessageSize(flags.max_message_mib << 20);
   // Otherwise a second server on the same port starts, and takes half of the connections.

@@ -61,11 +61,12 @@ bool CameByStatusSocket(const grpc::ServerContextBase& context);
 // ready.
 class RpcServer {
  public:
-  // Prints "listening ADDRESS" on standard output. `service` and `gate` must outlive the server.
-  // It is for the service to admit each call, with a ServedCall.
+  // Prints "listening ADDRESS" on standard output. The services and `gate` must outlive the
+  // server. It is for a service to admit each call, with a ServedCall.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const ServerFlags& flags,
                                                           grpc::Service* service, CallGate* gate,
-                                                          Guard::Role role = Guard::Role::kGateway);
+                                                          Guard::Role role = Guard::Role::kGateway,
+                                                          grpc::Service* feeds = nullptr);
   ~RpcServer();  // Stops.
 
   // Its calls pass the service's checks like any others, but need no TLS.

@@ -42,6 +42,7 @@ constexpr Method kMethods[] = {
     {"StopTurn", Cost::kNone},
     {"DeleteSession", Cost::kNone},
     {"GetStatus", Cost::kNone},
+    {"OpenFeed", Cost::kNone},
 };
 
 struct CallMetrics {

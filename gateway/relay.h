@@ -50,6 +50,7 @@ class Relay {
         CallNames names);
 
   ServedCall& call() { return call_; }
+  const ReplicaLink& link() const { return *target_.link; }  // Of this attempt.
 
   // Starts an attempt, which must end in one call of OnAttemptEnd.
   virtual void Send(v1::Inference::Stub& stub, grpc::ClientContext* context) = 0;

@@ -8,6 +8,7 @@
 #include "common/health.h"
 #include "common/log.h"
 #include "common/rpc_server.h"
+#include "gateway/feed_reader.h"
 
 namespace parley {
 namespace {
@@ -16,6 +17,7 @@ namespace {
 // sides, and a request that arrived then would wait.
 constexpr absl::Duration kPollInterval = absl::Milliseconds(500);
 constexpr std::chrono::seconds kPollTimeout(1);
+constexpr absl::Duration kFeedRetryInterval = absl::Seconds(2);
 
 }  // namespace
 
@@ -60,6 +62,22 @@ ReplicaLink::ReplicaLink(const Address& address, const ChannelOptions& options, 
       channel_(OpenChannel(address, options)),
       stub_(channel_),
       report_(std::make_shared<v1::Replica>()) {}
+
+ReplicaLink::~ReplicaLink() {
+  if (feed_ != nullptr) feed_->Close();
+}
+
+std::shared_ptr<FeedReader> ReplicaLink::feed() const {
+  const absl::MutexLock lock(&mu_);
+  return feed_;
+}
+
+void ReplicaLink::KeepFeedOpen() {
+  if (feed_ != nullptr && !feed_->ended()) return;
+  if (absl::Now() - feed_opened_ < kFeedRetryInterval) return;
+  feed_opened_ = absl::Now();
+  feed_ = FeedReader::Open(channel_, guard_.GatewaySecret());
+}
 
 v1::ReplicaState ReplicaLink::State() const {
   if (!connected_ || !report_is_current_) return v1::REPLICA_STATE_UNREACHABLE;
@@ -143,6 +161,7 @@ void ReplicaLink::OnReport(int64_t poll, int own_load_before, v1::Replica report
   report_ = std::make_shared<v1::Replica>(std::move(report));
   report_is_current_ = true;
   refuses_us_ = false;
+  KeepFeedOpen();
 }
 
 void ReplicaLink::OnRefusal(const std::string& reason) {

@@ -17,6 +17,8 @@
 
 namespace parley {
 
+class FeedReader;
+
 // The connection to one replica, and what is known of it: readiness from a health watch, the rest
 // from GetStatus. Thread-safe, and nothing here blocks.
 class ReplicaLink : public std::enable_shared_from_this<ReplicaLink> {
@@ -29,9 +31,11 @@ class ReplicaLink : public std::enable_shared_from_this<ReplicaLink> {
   };
 
   ReplicaLink(const Address& address, const ChannelOptions& options, const Guard& guard);
+  ~ReplicaLink();
 
   const std::string& address() const { return address_; }
   v1::Inference::Stub& stub() { return stub_; }
+  std::shared_ptr<FeedReader> feed() const;  // May be null.
 
   View Look() const;
   v1::Replica Describe() const;
@@ -59,6 +63,7 @@ class ReplicaLink : public std::enable_shared_from_this<ReplicaLink> {
   void OnWatchEnd(const std::string& reason);
   void OnReport(int64_t poll, int own_load_before, v1::Replica report);
   void OnRefusal(const std::string& reason);
+  void KeepFeedOpen() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   v1::ReplicaState State() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   const Guard& guard_;
@@ -70,6 +75,8 @@ class ReplicaLink : public std::enable_shared_from_this<ReplicaLink> {
 
   mutable absl::Mutex mu_;
   std::shared_ptr<grpc::ClientContext> watch_ ABSL_GUARDED_BY(mu_);
+  std::shared_ptr<FeedReader> feed_ ABSL_GUARDED_BY(mu_);
+  absl::Time feed_opened_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
   bool retired_ ABSL_GUARDED_BY(mu_) = false;
   bool connected_ ABSL_GUARDED_BY(mu_) = false;  // The watch has had an answer.
   bool serving_ ABSL_GUARDED_BY(mu_) = false;

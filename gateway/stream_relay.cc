@@ -1,13 +1,17 @@
 #include "gateway/stream_relay.h"
 
+#include <memory>
 #include <utility>
+
+#include "gateway/upstream.h"
 
 namespace parley {
 namespace {
 
-// Holds one piece at a time: the next is read when this one is written. A slow reader therefore
-// fills its own stream's window and no more, and the replica joins the tokens that wait.
-class StreamRelay final : public grpc::ServerWriteReactor<v1::GenerateResponse>, public Relay {
+// Writes one piece at a time, and remembers what it has delivered.
+class StreamRelay final : public grpc::ServerWriteReactor<v1::GenerateResponse>,
+                          public Relay,
+                          private Upstream::Reader {
  public:
   StreamRelay(const RelayEnvironment& environment, grpc::CallbackServerContext* client,
               RelayPlan plan, v1::GenerateRequest request)
@@ -15,56 +19,37 @@ class StreamRelay final : public grpc::ServerWriteReactor<v1::GenerateResponse>,
         request_(std::move(request)) {}
 
  private:
-  // One attempt's reading side. It has a hold while pieces flow, because reads start from the
-  // writing side's callbacks.
-  class Upstream final : public grpc::ClientReadReactor<v1::GenerateResponse> {
-   public:
-    explicit Upstream(StreamRelay* relay) : relay_(relay) {}
-
-    void OnReadDone(bool ok) override {
-      if (ok) {
-        relay_->OnPiece();
-      } else {
-        RemoveHold();
-      }
-    }
-
-    void OnDone(const grpc::Status& status) override {
-      // Once the last piece is out, the reply is whole whatever becomes of the replica.
-      relay_->OnAttemptEnd(relay_->whole_ ? grpc::Status::OK : status);
-      delete this;
-    }
-
-   private:
-    StreamRelay* const relay_;
-  };
-
   void Send(v1::Inference::Stub& stub, grpc::ClientContext* context) override {
-    upstream_ = new Upstream(this);
-    stub.async()->GenerateStream(context, &request_, upstream_);
-    upstream_->AddHold();
-    upstream_->StartRead(&piece_);
-    upstream_->StartCall();
+    Upstream::Reader& reader = *this;
+    const auto upstream = upstream_ = std::make_shared<Upstream>(reader, *context, link().feed());
+    upstream->Start(stub, request_);
   }
 
-  void OnPiece() {
+  void OnPiece(const v1::GenerateResponse& piece) override {
     v1::Resume& delivered = *request_.mutable_resume();
     if (!begun_) KeepToTheseWeights(delivered);
     begun_ = true;
-    delivered.mutable_token_ids()->MergeFrom(piece_.token_ids());
-    delivered.mutable_logprobs()->MergeFrom(piece_.logprobs());
-    delivered.mutable_top_logprobs()->MergeFrom(piece_.top_logprobs());
-    whole_ = piece_.finish_reason() != v1::FINISH_REASON_UNSPECIFIED;
-    call().NoteTokens(piece_.token_ids_size());
-    if (whole_) call().NoteReply(piece_);
-    StartWrite(&piece_);
+    delivered.mutable_token_ids()->MergeFrom(piece.token_ids());
+    delivered.mutable_logprobs()->MergeFrom(piece.logprobs());
+    delivered.mutable_top_logprobs()->MergeFrom(piece.top_logprobs());
+    whole_ = piece.finish_reason() != v1::FINISH_REASON_UNSPECIFIED;
+    call().NoteTokens(piece.token_ids_size());
+    if (whole_) call().NoteReply(piece);
+    StartWrite(&piece);
   }
 
   void OnWriteDone(bool ok) override {
-    if (ok) return upstream_->StartRead(&piece_);
-    whole_ = false;
-    Cancel();
-    upstream_->RemoveHold();
+    if (!ok) {
+      whole_ = false;
+      Cancel();
+    }
+    const std::shared_ptr<Upstream> upstream = upstream_;  // It may outlive the relay.
+    upstream->Next(ok);
+  }
+
+  void OnUpstreamEnd(const grpc::Status& status) override {
+    // Once the last piece is out, the reply is whole whatever becomes of the replica.
+    OnAttemptEnd(whole_ ? grpc::Status::OK : status);
   }
 
   void Reply(const grpc::Status& status) override { Finish(status); }
@@ -72,8 +57,7 @@ class StreamRelay final : public grpc::ServerWriteReactor<v1::GenerateResponse>,
   void OnDone() override { delete this; }
 
   v1::GenerateRequest request_;  // Its `resume` grows with each piece.
-  v1::GenerateResponse piece_;
-  Upstream* upstream_ = nullptr;
+  std::shared_ptr<Upstream> upstream_;
   bool begun_ = false;
   bool whole_ = false;
 };

@@ -30,6 +30,8 @@ endfunction()
 
 parley_proto_library(parley_proto
   PROTO parley/v1/inference.proto ROOT ${CMAKE_CURRENT_SOURCE_DIR} GRPC)
+parley_proto_library(parley_feed_proto
+  PROTO parley/feed/v1/feed.proto ROOT ${CMAKE_CURRENT_SOURCE_DIR} GRPC)
 parley_proto_library(parley_store_proto
   PROTO parley/store/v1/turn.proto ROOT ${CMAKE_CURRENT_SOURCE_DIR})
 parley_proto_library(parley_health_proto

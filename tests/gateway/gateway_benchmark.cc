@@ -14,6 +14,7 @@
 #include "common/random_id.h"
 #include "common/rpc_server.h"
 #include "common/status.h"
+#include "worker/feed/feed_service.h"
 
 namespace parley {
 namespace {
@@ -28,6 +29,10 @@ struct Options {
 class PacedStream final : public grpc::ServerWriteReactor<v1::GenerateResponse> {
  public:
   explicit PacedStream(int tokens) : tokens_(tokens) {}
+
+  void Open(const FeedService& feeds, grpc::CallbackServerContext& call) {
+    inlet_.emplace(feeds, call);
+  }
 
   void Generate() {
     {
@@ -53,6 +58,8 @@ class PacedStream final : public grpc::ServerWriteReactor<v1::GenerateResponse> 
     if (count == 0) return;
     piece_.mutable_token_ids()->Resize(count, 12345);
     piece_.set_text(" word");
+    if (last) piece_.set_finish_reason(v1::FINISH_REASON_LENGTH);
+    if (inlet_->Offer(piece_)) return OnWriteDone(true);
     if (last) return StartWriteAndFinish(&piece_, {}, grpc::Status::OK);
     StartWrite(&piece_);
   }
@@ -64,10 +71,13 @@ class PacedStream final : public grpc::ServerWriteReactor<v1::GenerateResponse> 
   int written_ = 0;
   bool writing_ = false;
   v1::GenerateResponse piece_;
+  std::optional<FeedInlet> inlet_;
 };
 
 class PacedReplica final : public v1::Inference::CallbackService {
  public:
+  explicit PacedReplica(const FeedService& feeds) : feeds_(feeds) {}
+
   // Returns the first of `count` new streams. A request picks its own by its first token id.
   int AddStreams(int count, int tokens) {
     opened_ = 0;
@@ -79,9 +89,11 @@ class PacedReplica final : public v1::Inference::CallbackService {
 
  private:
   grpc::ServerWriteReactor<v1::GenerateResponse>* GenerateStream(
-      grpc::CallbackServerContext* /*context*/, const v1::GenerateRequest* request) override {
+      grpc::CallbackServerContext* context, const v1::GenerateRequest* request) override {
+    PacedStream& opening = stream(request->token_ids(0));
+    opening.Open(feeds_, *context);
     ++opened_;
-    return &stream(request->token_ids(0));
+    return &opening;
   }
 
   grpc::ServerUnaryReactor* GetStatus(grpc::CallbackServerContext* context,
@@ -95,6 +107,7 @@ class PacedReplica final : public v1::Inference::CallbackService {
     return reactor;
   }
 
+  const FeedService& feeds_;
   std::vector<std::unique_ptr<PacedStream>> streams_;
   std::atomic<int> opened_ = 0;
 };
@@ -139,15 +152,19 @@ absl::StatusOr<Percentiles> MeasureDelay(const Options& options, PacedReplica& r
 }
 
 absl::Status Run(const Options& options) {
-  PacedReplica replica;
-  CallGate gate;
   const ServerFlags flags = {.listen = "unix-abstract:parley-" + RandomId()};
-  ASSIGN_OR_RETURN(const auto server, RpcServer::Start(flags, &replica, &gate));
+  ASSIGN_OR_RETURN(const auto guard, Guard::Create(flags, Guard::Role::kWorker));
+  FeedService feeds(*guard);
+  PacedReplica replica(feeds);
+  CallGate gate;
+  ASSIGN_OR_RETURN(const auto server,
+                   RpcServer::Start(flags, &replica, &gate, Guard::Role::kWorker, &feeds));
   server->SetReady(true);
   Process gateway;
   std::string line;
   RETURN_IF_ERROR(gateway.Start(
-      {"parley-gateway", {"--listen=127.0.0.1:0", "--http=off", "--replica=" + flags.listen}},
+      {"parley-gateway",
+       {"--listen=127.0.0.1:0", "--http=off", "--log-calls=failed", "--replica=" + flags.listen}},
       {&line, 1}));
   ASSIGN_OR_RETURN(Client direct, Client::Open(flags.listen));
   ASSIGN_OR_RETURN(Client relayed, Client::Open(line.substr(line.find(' ') + 1)));

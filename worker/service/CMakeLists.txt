@@ -5,6 +5,6 @@ parley_library(parley_replica
 parley_program(parley-worker
   SOURCES adapter_installer.cc adapter_keeper.cc handlers.cc inference_service.cc main.cc
           requests.cc responses.cc structure_requests.cc
-  DEPS parley_replica parley_serving)
+  DEPS parley_feed_service parley_replica parley_serving)
 set_source_files_properties(inference_service.cc PROPERTIES
   COMPILE_DEFINITIONS PARLEY_VERSION="${PROJECT_VERSION}")

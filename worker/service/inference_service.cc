@@ -12,6 +12,7 @@
 #include "common/telemetry/replica_metrics.h"
 #include "kernels/host.h"
 #include "parley/v1/inference.grpc.pb.h"
+#include "worker/feed/feed_service.h"
 #include "worker/service/handlers.h"
 #include "worker/service/responses.h"
 
@@ -113,12 +114,9 @@ class GenerateCall : public Call<Reactor> {
 
  protected:
   void Pump() {
-    const std::optional<absl::StatusOr<ReplyPiece>> piece = stream_->Take();
-    if (!piece) return;
-    if (piece->ok()) {
-      Send(**piece);
-    } else {
-      this->End(piece->status());
+    while (const std::optional<absl::StatusOr<ReplyPiece>> piece = stream_->Take()) {
+      if (!piece->ok()) return this->End(piece->status());
+      if (!Send(**piece)) return;
     }
   }
 
@@ -128,7 +126,8 @@ class GenerateCall : public Call<Reactor> {
   }
 
  private:
-  virtual void Send(const ReplyPiece& piece) = 0;
+  // Returns whether it is ready for the next piece already. If not, the call may be gone.
+  virtual bool Send(const ReplyPiece& piece) = 0;
 
   OpenStreams& open_;
   const std::shared_ptr<ReplyStream> stream_;
@@ -144,10 +143,11 @@ class WholeReplyCall final : public GenerateCall<grpc::ServerUnaryReactor> {
         response_(response) {}
 
  private:
-  void Send(const ReplyPiece& piece) override {
+  bool Send(const ReplyPiece& piece) override {
     Fill(piece, *response_);
     served().NoteReply(*response_);
     End(absl::OkStatus());
+    return false;
   }
 
   v1::GenerateResponse* const response_;
@@ -156,8 +156,9 @@ class WholeReplyCall final : public GenerateCall<grpc::ServerUnaryReactor> {
 class StreamedReplyCall final
     : public GenerateCall<grpc::ServerWriteReactor<v1::GenerateResponse>> {
  public:
-  StreamedReplyCall(Arrival arrival, OpenStreams& open, Executor& writers)
-      : GenerateCall(std::move(arrival), ReplyStream::Delivery::kPieces, open, writers) {}
+  StreamedReplyCall(Arrival arrival, OpenStreams& open, Executor& writers, FeedInlet inlet)
+      : GenerateCall(std::move(arrival), ReplyStream::Delivery::kPieces, open, writers),
+        inlet_(std::move(inlet)) {}
 
   void OnWriteDone(bool ok) override {
     if (ok) {
@@ -169,9 +170,10 @@ class StreamedReplyCall final
   }
 
  private:
-  void Send(const ReplyPiece& piece) override {
+  bool Send(const ReplyPiece& piece) override {
     response_.Clear();
     Fill(piece, response_);
+    if (inlet_.Offer(response_)) return true;
     if (piece.last()) {
       served().NoteReply(response_);
       served().End(absl::OkStatus());
@@ -179,8 +181,10 @@ class StreamedReplyCall final
     } else {
       StartWrite(&response_);
     }
+    return false;
   }
 
+  FeedInlet inlet_;
   v1::GenerateResponse response_;
 };
 
@@ -201,6 +205,7 @@ class WorkerService final : public InferenceService, public v1::Inference::Callb
         }) {}
 
   grpc::Service* grpc_service() override { return this; }
+  grpc::Service* feed_service() override { return &feeds_; }
   void StartServing(Handlers& handlers) override { handlers_ = &handlers; }
   void ReportDraining() override { draining_ = true; }
   void CutOffReplies() override {
@@ -221,7 +226,7 @@ class WorkerService final : public InferenceService, public v1::Inference::Callb
   grpc::ServerWriteReactor<v1::GenerateResponse>* GenerateStream(
       RpcContext* context, const v1::GenerateRequest* request) override {
     return StartReply(new StreamedReplyCall({guard_, context, NamesOf(*request, "GenerateStream")},
-                                            open_, writers_),
+                                            open_, writers_, FeedInlet(feeds_, *context)),
                       request);
   }
   grpc::ServerUnaryReactor* CreateSession(RpcContext* context,
@@ -351,6 +356,7 @@ class WorkerService final : public InferenceService, public v1::Inference::Callb
   std::atomic<bool> draining_ = false;
   std::string failure_;  // Written once, before `failed_`.
   std::atomic<bool> failed_ = false;
+  FeedService feeds_{guard_};
   OpenStreams open_;
   Executor& session_threads_;
   Executor text_threads_;

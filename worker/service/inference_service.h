@@ -20,6 +20,7 @@ class InferenceService {
   virtual ~InferenceService() = default;
 
   virtual grpc::Service* grpc_service() = 0;
+  virtual grpc::Service* feed_service() = 0;
 
   // Until this is called, all but GetStatus is UNAVAILABLE.
   virtual void StartServing(Handlers& handlers) = 0;

@@ -74,9 +74,9 @@ absl::Status Serve(const ServerFlags& server_flags, const WorkerFlags& flags, Ra
   const std::unique_ptr<InferenceService> service =
       InferenceService::Create(flags.ServedName(), *guard, gate, session_threads);
   ASSIGN_OR_RETURN(std::unique_ptr<HttpServer> metrics, ServeMetrics(server_flags.metrics));
-  ASSIGN_OR_RETURN(
-      const std::unique_ptr<RpcServer> server,
-      RpcServer::Start(server_flags, service->grpc_service(), &gate, Guard::Role::kWorker));
+  ASSIGN_OR_RETURN(const std::unique_ptr<RpcServer> server,
+                   RpcServer::Start(server_flags, service->grpc_service(), &gate,
+                                    Guard::Role::kWorker, service->feed_service()));
   ASSIGN_OR_RETURN(const std::unique_ptr<SessionStore> store, SessionStore::Open(flags.store));
   ASSIGN_OR_RETURN(RankGroup * group, ranks.Join(/*time_collectives=*/false));
   ASSIGN_OR_RETURN(const std::unique_ptr<Replica> replica, Lead(flags, group));

@@ -1,0 +1,1 @@
+parley_library(parley_feed_service SOURCES feed_service.cc DEPS parley_feed_proto parley_serving)

@@ -57,7 +57,9 @@ def main() -> None:
     forms: list[dict[str, Any]] = [{"ignore_eos": True}, {"json_schema": json.dumps(PEOPLE)}]
 
     with tempfile.TemporaryDirectory() as folder, closing(programs.Programs(Path(folder))) as run:
-        worker = run.worker(*options.worker, env={"PARLEY_KV_CACHE_TOKENS": "65536"})
+        # Guesses would speed up only the plain requests, by as much as the text happens to repeat.
+        settings = {"PARLEY_KV_CACHE_TOKENS": "65536", "PARLEY_SPECULATION": "off"}
+        worker = run.worker(*options.worker, env=settings)
         print("| Batch | Tokens/s, plain | With a schema | Cost | First run with it |")
         for batch in map(int, options.batches.split(",")):
             runs = [

@@ -9,6 +9,8 @@
 #include "absl/strings/str_split.h"
 #include "cli/bench/load.h"
 #include "common/status.h"
+#include "kernels/numeric.h"
+#include "kernels/step_plan.h"
 
 namespace parley {
 namespace {
@@ -57,7 +59,8 @@ class Bench {
       if (lengths.size() != 2) return InvalidArgument("--lengths has \"%s\", not IN/OUT", pair);
       int streams = flags_.streams > 0 ? flags_.streams : kStreamsOfUnknownServer;
       if (flags_.streams == 0 && server_.slots && server_.kv_tokens) {
-        const int64_t fit = *server_.kv_tokens / (int64_t{lengths[0]} + lengths[1]);
+        const int64_t fit =
+            *server_.kv_tokens / RoundUp<int64_t>(int64_t{lengths[0]} + lengths[1], kPageTokens);
         streams = std::clamp<int64_t>(fit, 1, *server_.slots);
       }
       ASSIGN_OR_RETURN(const auto traces,

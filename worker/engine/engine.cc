@@ -42,6 +42,7 @@ class ThreadedEngine final : public Engine {
         max_context_(plan.limits.max_context),
         on_cpu_(backend.Info().type == "cpu"),
         max_in_flight_(PlansAhead(options_, backend) ? 2 : 1),
+        masks_(/*spins=*/!on_cpu_),
         cache_(std::move(cache)),
         offloader_(std::move(offloader)),
         speculator_(std::move(speculator)),

@@ -3,12 +3,24 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/time/clock.h"
 #include "kernels/host.h"
 
 namespace parley {
+namespace {
 
-MaskMaker::MaskMaker() : threads_per_scope_(std::clamp(UsableCpus() / 2, 2, 8)) {
+constexpr absl::Duration kSpinTime = absl::Microseconds(500);
+
+void SpinUntil(absl::Time deadline, absl::FunctionRef<bool()> done) {
+  while (!done() && absl::Now() < deadline) std::this_thread::yield();
+}
+
+}  // namespace
+
+MaskMaker::MaskMaker(bool spins)
+    : threads_per_scope_(std::clamp(UsableCpus() / 2, 2, 8)),
+      spin_time_(spins ? kSpinTime : absl::ZeroDuration()) {
   for (size_t i = 0; i <= threads_per_scope_; ++i) threads_.emplace_back([this] { Work(); });
 }
 
@@ -33,19 +45,22 @@ void MaskMaker::Follow(const Step& step, absl::Duration patience) {
   if (step.plan.num_masks == 0) return;
   const absl::Time due = absl::Now() + patience;
   const absl::MutexLock lock(&mutex_);
+  bool has_taker = one_spins_;
   for (const Step::Part& part : step.parts) {
     const Sequence& sequence = *part.sequence;
     if (!part.draws || !sequence.next_mask || part.epoch != sequence.epoch) continue;
     sequence.next_mask->made = false;
     jobs_.push_back(
         {sequence.next_mask, sequence.request.tokens.back(), due, sequence.request.cache_scope});
-    queued_.Signal();
+    if (!std::exchange(has_taker, false)) queued_.Signal();
   }
+  ++steps_followed_;
 }
 
 absl::Status MaskMaker::Supply(const Step& step, absl::Duration patience, Backend& backend) {
   if (step.plan.num_masks == 0) return absl::OkStatus();
   const absl::Time deadline = absl::Now() + patience;
+  const absl::Time spin_end = absl::Now() + spin_time_;
   masks_.clear();
   for (size_t i = 0; i < step.parts.size(); ++i) {
     const Step::Part& part = step.parts[i];
@@ -55,6 +70,7 @@ absl::Status MaskMaker::Supply(const Step& step, absl::Duration patience, Backen
     if (part.epoch != sequence.epoch) continue;
 
     NextMask& next = *sequence.next_mask;
+    SpinUntil(spin_end, [&] { return next.made.load(); });
     const absl::MutexLock lock(&mutex_);
     for (bool late = false; !next.made && !late;) late = made_.WaitWithDeadline(&mutex_, deadline);
     if (next.made && next.mask.ok()) {
@@ -77,10 +93,11 @@ std::deque<MaskMaker::Job>::iterator MaskMaker::NextJob() {
 }
 
 void MaskMaker::Work() {
-  while (true) {
+  for (bool spun = false;;) {
     Job job;
     {
       const absl::MutexLock lock(&mutex_);
+      if (spun) one_spins_ = false;
       while (NextJob() == jobs_.end() && !stopping_) queued_.Wait(&mutex_);
       if (stopping_) return;
       const auto taken = NextJob();
@@ -91,12 +108,17 @@ void MaskMaker::Work() {
     NextMask& next = *job.next;
     next.mask = next.constraint->Next(job.token);
     const bool slow = absl::Now() > job.due;
-    const absl::MutexLock lock(&mutex_);
-    running_.erase(running_.find(job.scope));
-    if (!jobs_.empty()) queued_.Signal();  // This thread may go on with another scope's job.
-    next.slow = slow;
-    next.made = true;
-    made_.Signal();
+    const int64_t followed = steps_followed_;
+    {
+      const absl::MutexLock lock(&mutex_);
+      running_.erase(running_.find(job.scope));
+      if (!jobs_.empty()) queued_.Signal();  // This thread may go on with another scope's job.
+      spun = jobs_.empty() && !std::exchange(one_spins_, true);
+      next.slow = slow;
+      next.made = true;
+      made_.Signal();
+    }
+    if (spun) SpinUntil(absl::Now() + spin_time_, [&] { return steps_followed_ != followed; });
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <memory>
@@ -20,7 +21,9 @@ namespace parley {
 // of the step that needs them.
 class MaskMaker {
  public:
-  MaskMaker();
+  // Waking a thread takes a good part of a small model's step. With `spins`, the engine's thread
+  // and one of these spin for a moment before they sleep.
+  explicit MaskMaker(bool spins);
   ~MaskMaker();
 
   // Starts on a new sequence's first mask. Any thread may call it.
@@ -47,12 +50,15 @@ class MaskMaker {
   std::deque<Job>::iterator NextJob() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const size_t threads_per_scope_;
+  const absl::Duration spin_time_;
+  std::atomic<int64_t> steps_followed_ = 0;
   std::vector<TokenMask> masks_;  // Of the step being supplied.
   absl::Mutex mutex_;
   absl::CondVar queued_;
   absl::CondVar made_;
   std::deque<Job> jobs_ ABSL_GUARDED_BY(mutex_);
   std::multiset<std::string> running_ ABSL_GUARDED_BY(mutex_);  // Each job's scope.
+  bool one_spins_ ABSL_GUARDED_BY(mutex_) = false;  // It will take a job with no signal.
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::thread> threads_;
 };

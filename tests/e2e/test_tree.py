@@ -58,3 +58,36 @@ def test_no_two_types_share_a_name():
                 files["::".join([*scopes, defined[1]])].append(name)
     assert len(files) > 300
     assert {type_name: names for type_name, names in files.items() if len(names) > 1} == {}
+
+
+def pages():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        yield page, re.sub(r"(?s)```.*?```", "", page.read_text())
+
+
+def test_the_manuals_links_lead_somewhere():
+    anchors = {
+        page: {
+            re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+            for heading in re.findall(r"(?m)^#+ (.*)", text)
+        }
+        for page, text in pages()
+    }
+    broken = []
+    for page, text in pages():
+        for file, anchor in re.findall(r"\]\((?!https?:)([^#)]*)#?([^)]*)\)", text):
+            target = (page.parent / file).resolve() if file else page
+            if not target.exists() or (anchor and anchor not in anchors[target]):
+                broken.append((page.name, file, anchor))
+    assert broken == []
+
+
+def test_the_files_that_the_manual_names_exist():
+    folders = "benchmarks|cli|cmake|common|deploy|examples|gateway|kernels|scripts|tests|worker"
+    missing = [
+        (page.name, path)
+        for page, text in pages()
+        for path in re.findall(rf"`((?:{folders})/[a-z0-9_./-]+)[` ]", text)
+        if not (ROOT / path).exists()
+    ]
+    assert missing == []

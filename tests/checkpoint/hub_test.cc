@@ -36,9 +36,13 @@ class HubTest : public testing::Test {
     for (int i = 0; i < 10000; ++i) files_[kWeights] += std::to_string(i);
   }
 
-  std::string Tree() const {
+  std::string Tree(const std::string& folder) const {
     std::vector<std::string> entries = {R"({"type":"directory","path":"onnx"})"};
     for (const auto& [name, bytes] : files_) {
+      if (const std::string parent = fs::path(name).parent_path(); parent != folder) {
+        entries.push_back(R"({"type":"directory","path":")" + parent + R"("})");
+        continue;
+      }
       const std::string git_blob = "blob " + std::to_string(bytes.size()) + '\0' + bytes;
       const std::string lfs = R"({"oid":")" + Hash(EVP_sha256(), bytes) + R"("})";
       entries.push_back(absl::StrFormat(
@@ -53,9 +57,13 @@ class HubTest : public testing::Test {
     if (request.path == "/api/models/org/tiny/revision/main") {
       return {.body = R"({"sha":")" + commit_ + R"("})"};
     }
-    if (request.path == "/api/models/org/tiny/tree/" + commit_) return {.body = Tree()};
-    if (!request.path.starts_with("/org/tiny/resolve/" + commit_)) return {404};
-    const std::string name = fs::path(request.path).filename();
+    if (const std::string tree = "/api/models/org/tiny/tree/" + commit_;
+        request.path.starts_with(tree)) {
+      return {.body = Tree(fs::path(request.path.substr(tree.size())).relative_path())};
+    }
+    const std::string files = "/org/tiny/resolve/" + commit_ + "/";
+    if (!request.path.starts_with(files)) return {404};
+    const std::string name = request.path.substr(files.size());
     if (name == kWeights && serve_weights_) return serve_weights_(request);
     return ServeRange(request, files_.at(name));
   }
@@ -112,6 +120,12 @@ TEST_F(HubTest, FetchesTheShardsThatTheIndexLists) {
   const fs::path folder = ValueOf(Resolve());
   EXPECT_EQ(ReadWhole(folder / "2.safetensors"), "2.safetensors");
   EXPECT_FALSE(fs::exists(folder / "whole.safetensors"));
+}
+
+TEST_F(HubTest, FetchesTheTemplateForTools) {
+  constexpr char kTemplate[] = "additional_chat_templates/tool_use.jinja";
+  files_[kTemplate] = "{{ tools }}";
+  EXPECT_EQ(ReadWhole(ValueOf(Resolve()) / kTemplate), "{{ tools }}");
 }
 
 TEST_F(HubTest, ANewCommitReusesUnchangedFiles) {

@@ -31,10 +31,13 @@ constexpr size_t kParallelDownloads = 4;
 constexpr size_t kSha1Digits = 40;
 constexpr size_t kSha256Digits = 64;
 
-constexpr const char* kSmallFiles[] = {
-    "generation_config.json", "quantize_config.json",    "quant_config.json",
-    "hf_quant_config.json",   "tokenizer.json",          "tokenizer_config.json",
-    "added_tokens.json",      "special_tokens_map.json", "chat_template.jinja"};
+constexpr char kTemplatesFolder[] = "additional_chat_templates";
+constexpr char kToolTemplate[] = "additional_chat_templates/tool_use.jinja";
+constexpr const char* kSmallFiles[] = {"generation_config.json", "quantize_config.json",
+                                       "quant_config.json",      "hf_quant_config.json",
+                                       "tokenizer.json",         "tokenizer_config.json",
+                                       "added_tokens.json",      "special_tokens_map.json",
+                                       "chat_template.jinja",    kToolTemplate};
 // Needed only where there is no tokenizer.json.
 constexpr const char* kOlderTokenizerFiles[] = {"vocab.json", "merges.txt", "tokenizer.model"};
 
@@ -183,10 +186,16 @@ class Repository {
     commit_ = model["sha"].Text();
     if (!IsHex(commit_, kSha1Digits)) model["sha"].Refuse("it must be a commit's hash");
     RETURN_IF_ERROR(model.status());
-    ASSIGN_OR_RETURN(const Settings tree, Ask("/tree/" + commit_));
+    return ReadTree("");
+  }
+
+  absl::Status ReadTree(const std::string& place) {
+    ASSIGN_OR_RETURN(const Settings tree, Ask("/tree/" + commit_ + place));
     for (const Settings& file : tree.List()) {
       const std::string name = file["path"].Text();
-      if (file["type"].Text() != "file" || !IsPlainFileName(name)) continue;
+      if (place.empty() && name == kTemplatesFolder) RETURN_IF_ERROR(ReadTree("/" + name));
+      const bool usable = IsPlainFileName(name) || name == kToolTemplate;
+      if (file["type"].Text() != "file" || !usable) continue;
       listing_[name] = {file["size"].Integer(0, int64_t{1} << 48),
                         file["lfs"]["oid"].Or(file["oid"]).Text()};
     }
@@ -202,18 +211,20 @@ class Repository {
     if (!IsHex(hash, kSha1Digits) && !IsHex(hash, kSha256Digits)) {
       return Explain(absl::PermissionDeniedError("the hash of " + name + " is hidden"));
     }
-    const Blob blob{.name = name_ + "/" + name,
-                    .url = absl::StrFormat("%s/%s/resolve/%s/%s", settings_.endpoint, name_,
-                                           commit_, EscapeUrlPart(name)),
-                    .size = size,
-                    .hash = hash,
-                    .path = root_ / "blobs" / hash,
-                    .lock_path = settings_.cache / ".locks" / cache_name_ / (hash + ".lock")};
+    const std::string url_path = name == kToolTemplate ? name : EscapeUrlPart(name);
+    const Blob blob{
+        .name = name_ + "/" + name,
+        .url = absl::StrFormat("%s/%s/resolve/%s/%s", settings_.endpoint, name_, commit_, url_path),
+        .size = size,
+        .hash = hash,
+        .path = root_ / "blobs" / hash,
+        .lock_path = settings_.cache / ".locks" / cache_name_ / (hash + ".lock")};
     RETURN_IF_ERROR(MakeFolder(blob.path.parent_path()));
     RETURN_IF_ERROR(MakeFolder(blob.lock_path.parent_path()));
     RETURN_IF_ERROR(WithContext(Explain(DownloadBlob(blob, settings_.token)), name));
     return Publish(link, [&](const fs::path& draft) {
-      return symlink(("../../blobs/" + blob.hash).c_str(), draft.c_str()) == 0;
+      const fs::path target = blob.path.lexically_relative(link.parent_path());
+      return symlink(target.c_str(), draft.c_str()) == 0;
     });
   }
 

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <filesystem>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "common/status.h"
+#include "kernels/gpu_count.h"
 #include "kernels/host.h"
 
 namespace parley {
@@ -17,15 +16,8 @@ constexpr char kVisibleDevices[] = "CUDA_VISIBLE_DEVICES";
 
 // The GPUs, as CUDA_VISIBLE_DEVICES names them. This program does not link CUDA.
 std::vector<std::string> VisibleGpus() {
-  std::vector<std::string> gpus;
-  std::error_code error;
-  for (const auto& entry : std::filesystem::directory_iterator("/dev", error)) {
-    const std::string name = entry.path().filename();
-    // A container's /dev/nvidia5 may be its GPU 0.
-    if (int minor = 0; name.starts_with("nvidia") && absl::SimpleAtoi(name.substr(6), &minor)) {
-      gpus.push_back(std::to_string(gpus.size()));
-    }
-  }
+  std::vector<std::string> gpus(CountGpuDevices());
+  for (size_t i = 0; i < gpus.size(); ++i) gpus[i] = std::to_string(i);
   const char* listed = std::getenv(kVisibleDevices);
   if (gpus.empty() || listed == nullptr) return gpus;
   gpus = absl::StrSplit(listed, ',', absl::SkipEmpty());

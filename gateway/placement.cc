@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <tuple>
 
+#include "common/session_id.h"
+
 namespace parley {
 namespace {
 
@@ -34,7 +36,7 @@ uint64_t StableHash(std::string_view bytes, uint64_t seed) {
 }
 
 Placement PlaceSession(std::string_view session_id, Affinity affinity) {
-  return {StableHash(session_id.substr(0, session_id.find('~'))), affinity};
+  return {StableHash(RootSessionId(session_id)), affinity};
 }
 
 Placement PlacePrefix(std::string_view prefix) {

@@ -1,6 +1,6 @@
 parley_library(parley_kernel_common
-  SOURCES collective.cc dequantize.cc host.cc host_backend.cc model_adapter.cc model_shape.cc
-          operand_checks.cc rope_table.cc thread_pool.cc
+  SOURCES collective.cc dequantize.cc gpu_count.cc host.cc host_backend.cc model_adapter.cc
+          model_shape.cc operand_checks.cc rope_table.cc thread_pool.cc
   DEPS parley_base absl::function_ref)
 
 add_subdirectory(cpu)

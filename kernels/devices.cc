@@ -1,12 +1,11 @@
 #include "kernels/devices.h"
 
 #include <filesystem>
-#include <string>
 #include <system_error>
 
-#include "absl/strings/ascii.h"
 #include "common/status.h"
 #include "kernels/cpu/backend.h"
+#include "kernels/gpu_count.h"
 #include "kernels/host.h"
 
 #ifdef PARLEY_CUDA
@@ -41,14 +40,8 @@ absl::StatusOr<Device> ParseDevice(std::string_view name) {
 
 bool HasNvidiaGpu() {
   std::error_code error;
-  // A container keeps the host's number for its GPU, so it need not have /dev/nvidia0.
-  constexpr std::string_view kPrefix = "nvidia";
-  for (const auto& entry : std::filesystem::directory_iterator("/dev", error)) {
-    const std::string name = entry.path().filename();
-    if (name.starts_with(kPrefix) && absl::ascii_isdigit(name[kPrefix.size()])) return true;
-  }
-  // WSL has no such devices; it mounts the driver when the host has an NVIDIA GPU.
-  return std::filesystem::exists("/usr/lib/wsl/lib/libcuda.so.1", error);
+  // WSL has no device files; it mounts the driver when the host has an NVIDIA GPU.
+  return CountGpuDevices() > 0 || std::filesystem::exists("/usr/lib/wsl/lib/libcuda.so.1", error);
 }
 
 bool BuiltWithCuda() {

@@ -86,4 +86,10 @@ bool IsPlainFileName(const std::string& name) {
          name.find_first_of(std::string_view("/\0", 2)) == std::string::npos;
 }
 
+std::string SomeNames(std::span<const std::string> names) {
+  constexpr size_t kMostListed = 5;
+  if (names.size() <= kMostListed) return absl::StrJoin(names, ", ");
+  return absl::StrJoin(names.first(kMostListed), ", ") + ", ...";
+}
+
 }  // namespace parley

@@ -21,4 +21,7 @@ absl::StatusOr<std::vector<std::string>> ListShards(const std::filesystem::path&
 // Whether `name` can only mean a file directly inside a folder.
 bool IsPlainFileName(const std::string& name);
 
+// The first few names, for a message.
+std::string SomeNames(std::span<const std::string> names);
+
 }  // namespace parley

@@ -3,16 +3,15 @@
 #include <algorithm>
 #include <atomic>
 
-#include "absl/strings/str_join.h"
 #include "common/status.h"
 #include "worker/checkpoint/formats/stack.h"
 #include "worker/checkpoint/parallel.h"
+#include "worker/checkpoint/weight_files.h"
 
 namespace parley {
 namespace {
 
 constexpr int kOutputsPerTask = 16;
-constexpr size_t kMaxNamesListed = 5;
 
 // Tensors that hold nothing learned, and scales for an FP8 cache, which a BF16 one does not use.
 constexpr std::string_view kUnneededSuffixes[] = {".rotary_emb.inv_freq",
@@ -168,10 +167,9 @@ class CheckpointSource final : public WeightSource {
   absl::Status Finish(Digest& fingerprint) override {
     std::vector<std::string> unused = tensors_.Untaken();
     std::erase_if(unused, IsUnneeded);
-    if (const size_t count = unused.size(); count > 0) {
-      unused.resize(std::min(count, kMaxNamesListed));
-      return InvalidArgument("the config leaves %d of the tensors unused: %s%s", count,
-                             absl::StrJoin(unused, ", "), count > unused.size() ? ", ..." : "");
+    if (!unused.empty()) {
+      return InvalidArgument("the config leaves %d of the tensors unused: %s", unused.size(),
+                             SomeNames(unused));
     }
     fingerprint.Add(tensors_.digest().Hex());
     return absl::OkStatus();

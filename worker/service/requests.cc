@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "common/random_id.h"
+#include "common/session_id.h"
 #include "common/status.h"
 #include "common/unicode.h"
 #include "common/worker_flags.h"

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "common/random_id.h"
+#include "common/session_id.h"
 #include "common/status.h"
 #include "worker/session/context.h"
 #include "worker/session/stable_hash.h"
@@ -35,7 +36,7 @@ SessionKey ForkKey(const SessionInfo& parent, const ForkRequest& request) {
   digest.Add("parent", parent.incarnation).Add("request", request.request_id);
   digest.Add("turn", request.turn.value_or(-1)).Add("messages", request.message_count.value_or(-1));
   const std::string& id = parent.key.id;
-  return {parent.key.tenant, id.substr(0, id.find(kForkSeparator)) + kForkSeparator + digest.Hex()};
+  return {parent.key.tenant, std::string(RootSessionId(id)) + kForkSeparator + digest.Hex()};
 }
 
 }  // namespace

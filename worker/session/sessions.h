@@ -18,9 +18,6 @@
 
 namespace parley {
 
-// Gateways route a session by its id up to this, and only forks' ids have it.
-inline constexpr char kForkSeparator = '~';
-
 struct SessionOptions {
   absl::Duration default_ttl = absl::Hours(30 * 24);
   int64_t copy_bytes = int64_t{256} << 20;  // For this worker's copies of sessions.

@@ -2,16 +2,14 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_join.h"
 #include "common/status.h"
+#include "worker/checkpoint/weight_files.h"
 #include "worker/model/partial_rotary.h"
 
 namespace parley {
 namespace {
 
 using Role = LinearSite::Role;
-
-constexpr size_t kMaxNamesListed = 5;
 
 absl::Status Blame(const absl::Status& status, const AdapterOption& option) {
   return WithContext(status, absl::StrFormat("adapter \"%s\" (%s)", option.name, option.path));
@@ -69,14 +67,12 @@ absl::Status AttachOne(AdapterFiles& files, const LinearSite& site, const std::v
 }
 
 absl::Status CheckAllUsed(const TensorSet& tensors) {
-  std::vector<std::string> unused = tensors.Untaken();
-  const size_t count = unused.size();
-  if (count == 0) return absl::OkStatus();
-  unused.resize(std::min(count, kMaxNamesListed));
+  const std::vector<std::string> unused = tensors.Untaken();
+  if (unused.empty()) return absl::OkStatus();
   return InvalidArgument(
       "%d of its tensors are for another model, or for what adapters cannot change, such as the "
-      "embeddings and experts: %s%s",
-      count, absl::StrJoin(unused, ", "), count > unused.size() ? ", ..." : "");
+      "embeddings and experts: %s",
+      unused.size(), SomeNames(unused));
 }
 
 }  // namespace

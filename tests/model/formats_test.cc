@@ -76,7 +76,7 @@ TEST_P(DeviceTest, Int8OptGivesTheOriginalsLogprobsInPrefillAndDecode) {
 TEST(FormatsTest, ReportsTheKindInUse) {
   const std::pair<const char*, const char*> cases[] = {
       {"gptq-2bit-v2", "int4, groups of 32, from gptq_v2"},
-      {"bnb-int8", "llm-int8, from bitsandbytes"},
+      {"bnb-int8", "llm-int8, int8 activations with per-token scales, from bitsandbytes"},
       {"bnb-nf4", "nf4, groups of 64, from bitsandbytes"},
       {"bnb-fp4", "fp4, groups of 64, from bitsandbytes"},
       {"ct-w8a16", "int8, from compressed-tensors"},
@@ -87,6 +87,36 @@ TEST(FormatsTest, ReportsTheKindInUse) {
   }
   EXPECT_EQ(std::get<Fp8Weights>(LoadLinears(Format("fbgemm-fp8"))[0].weights->data).input_limit,
             1200);
+}
+
+TEST(FormatsTest, LlmInt8HasTheCheckpointsThreshold) {
+  const ModelCopy copy(Format("bnb-int8"));
+  copy.Save();
+  const std::pair<const char*, std::optional<float>> cases[] = {
+      {"2.5", 2.5f}, {"0", {}}, {"null", 6}};
+  for (const auto& [setting, threshold] : cases) {
+    copy.PatchConfig(
+        absl::StrFormat(R"({"quantization_config": {"llm_int8_threshold": %s}})", setting));
+    std::vector<LinearOp> linears = LoadLinears(copy.path());
+    linears.pop_back();
+    for (const LinearOp& linear : linears) {
+      EXPECT_EQ(std::get<Int8Weights>(linear.weights->data).outlier_threshold, threshold);
+    }
+  }
+  copy.PatchConfig(R"({"quantization_config": {"llm_int8_threshold": -1}})");
+  EXPECT_THAT(LoadError(copy.path()), HasSubstr("llm_int8_threshold is -1"));
+}
+
+TEST_P(DeviceTest, LlmInt8WhileLoadingSetsOutliersApartExceptInExperts) {
+  for (const bool random_weights : {false, true}) {
+    const LoadOptions options{.quantization = QuantizationRequest::kLlmInt8,
+                              .random_weights = random_weights};
+    const Weights qkv = *LoadLinears(TinyModel("mixtral"), options)[0].weights;
+    EXPECT_EQ(std::get<Int8Weights>(qkv.data).outlier_threshold, 6);
+    const ServedModel served(GetParam(), TinyModel("mixtral"), options);
+    EXPECT_EQ(served.model().quantization.mode, QuantizationInfo::Mode::kLlmInt8);
+    EXPECT_EQ(served.model().quantization.activation_type, "bf16");
+  }
 }
 
 TEST(FormatsTest, RefusesInputOrdersThatCannotRun) {

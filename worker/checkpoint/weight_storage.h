@@ -12,4 +12,6 @@ GroupedWeights& MakeGrouped(Weights& weights, int group_size,
 Fp8Weights& MakeFp8(Weights& weights);
 Int8Weights& MakeInt8(Weights& weights);
 
+inline constexpr float kUsualOutlierThreshold = 6;  // LLM.int8's, and bitsandbytes' default.
+
 }  // namespace parley

@@ -4,6 +4,8 @@
 
 #include "common/status.h"
 #include "kernels/dequantize.h"
+#include "worker/checkpoint/parallel.h"
+#include "worker/checkpoint/weight_storage.h"
 
 namespace parley {
 namespace {
@@ -18,6 +20,27 @@ std::shared_ptr<const Weights> Densified(std::shared_ptr<const Weights> weights)
     for (const float value : row) dense.values.push_back(ToBf16(value));
   }
   return std::make_shared<Weights>(Weights{weights->outputs, weights->inputs, std::move(dense)});
+}
+
+// No kernel sets an expert's outliers apart, so with LLM.int8's weights every input keeps 16 bits.
+absl::StatusOr<std::shared_ptr<const Weights>> ReadExpert(std::span<const Module> parts,
+                                                          WeightSource& source) {
+  ASSIGN_OR_RETURN(std::shared_ptr<const Weights> read,
+                   source.Matrix(parts, WeightSource::Use::kLayer));
+  const auto* int8 = std::get_if<Int8Weights>(&read->data);
+  if (int8 == nullptr || !int8->outlier_threshold) return read;
+  constexpr uint8_t kZero = 128;
+  constexpr int64_t kValuesPerTask = 1 << 18;
+  auto weights = std::make_shared<Weights>(Weights{read->outputs, read->inputs});
+  GroupedWeights& grouped =
+      MakeGrouped(*weights, RoundUp(read->inputs, 128), GroupedWeights::Code::kUint8);
+  grouped.scales = int8->scales;
+  std::ranges::fill(grouped.zeros, kZero);
+  ForEachRange(std::ssize(grouped.codes), kValuesPerTask, [&](int64_t begin, int64_t end) {
+    std::transform(int8->values.data() + begin, int8->values.data() + end, &grouped.codes[begin],
+                   [](int8_t value) { return value + kZero; });
+  });
+  return weights;
 }
 
 }  // namespace
@@ -46,8 +69,8 @@ absl::StatusOr<ExpertsOp> ReadExperts(const ModelConfig& config, const std::stri
     const Module gate_up[] = {{full(names.gate), experts.mlp_size, config.hidden_size},
                               {full(names.up), experts.mlp_size, config.hidden_size}};
     const Module down{full(names.down), config.hidden_size, experts.mlp_size};
-    ASSIGN_OR_RETURN(op.gate_up.emplace_back(), source.Matrix(gate_up, WeightSource::Use::kLayer));
-    ASSIGN_OR_RETURN(op.down.emplace_back(), source.Matrix({&down, 1}, WeightSource::Use::kLayer));
+    ASSIGN_OR_RETURN(op.gate_up.emplace_back(), ReadExpert(gate_up, source));
+    ASSIGN_OR_RETURN(op.down.emplace_back(), ReadExpert({&down, 1}, source));
   }
   return op;
 }

@@ -9,7 +9,7 @@ namespace parley {
 namespace {
 
 TargetKind TargetOf(QuantizationRequest request) {
-  if (request == QuantizationRequest::kLlmInt8) return TargetKind::kInt8;
+  if (request == QuantizationRequest::kLlmInt8) return TargetKind::kLlmInt8;
   if (request == QuantizationRequest::kInt4) return TargetKind::kInt4;
   return request == QuantizationRequest::kFp8 ? TargetKind::kFp8 : TargetKind::kBf16;
 }

@@ -52,13 +52,6 @@ void UseTable(Weights& weights) {
   std::iota(grouped.table.begin(), grouped.table.end(), -7.5f);
 }
 
-void UseInt8Activations(Weights& weights) {
-  const GroupedWeights rows = std::get<GroupedWeights>(std::move(weights.data));
-  Int8Weights& int8 = MakeInt8(weights);
-  int8.scales = rows.scales;
-  std::ranges::transform(rows.codes, int8.values.begin(), [](int code) { return code - 128; });
-}
-
 void UseFp8Blocks(Weights& weights) {
   const Fp8Weights rows = std::get<Fp8Weights>(std::move(weights.data));
   GroupedWeights& blocks = MakeGrouped(weights, kFp8BlockSize, GroupedWeights::Code::kFp8);
@@ -70,7 +63,6 @@ void UseFp8Blocks(Weights& weights) {
 void Convert(RandomKind kind, Weights& weights) {
   if (kind.variant == Variant::kActOrder) ShuffleInputs(weights);
   if (kind.variant == Variant::kTable) UseTable(weights);
-  if (kind.variant == Variant::kInt8Activations) UseInt8Activations(weights);
   if (kind.variant == Variant::kFp8Blocks) UseFp8Blocks(weights);
   if (!kind.static_input_scales) return;
   if (auto* fp8 = std::get_if<Fp8Weights>(&weights.data)) {
@@ -155,10 +147,10 @@ RandomKind ReadRandomKind(const Settings& declared) {
     const bool blocks = declared["weight_block_size"].present();
     return {TargetKind::kFp8, blocks ? Variant::kFp8Blocks : Variant::kNone, is_static};
   }
-  if (method == "smoothquant") return {TargetKind::kInt8, Variant::kInt8Activations, is_static};
+  if (method == "smoothquant") return {TargetKind::kInt8, Variant::kNone, is_static};
   if (method == "bitsandbytes") {
     if (declared["load_in_4bit"].Flag(false)) return {TargetKind::kInt4, Variant::kTable};
-    return {TargetKind::kInt8};
+    return {TargetKind::kLlmInt8};
   }
   declared["quant_method"].Refuse("with random weights, name the kind with --quantization");
   return {};

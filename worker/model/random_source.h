@@ -12,10 +12,9 @@ struct RandomKind {
   // The kinds that only a checkpoint can hold, each made from the target that it names.
   enum class Variant {
     kNone,
-    kActOrder,         // kInt4
-    kTable,            // kInt4
-    kInt8Activations,  // kInt8
-    kFp8Blocks,        // kFp8
+    kActOrder,   // kInt4
+    kTable,      // kInt4
+    kFp8Blocks,  // kFp8
   };
 
   TargetKind target = TargetKind::kBf16;

@@ -134,16 +134,7 @@ std::vector<float> LeastNoisy(std::vector<std::vector<float>> candidates, const 
 Weights RoundToFp8(const Weights& dense) { return RoundRows(dense, TargetKind::kFp8, {}); }
 
 Weights RoundToInt8(const Weights& dense, std::span<const float> smoothing) {
-  Weights rounded = RoundRows(dense, TargetKind::kInt8, smoothing);
-  auto& grouped = std::get<GroupedWeights>(rounded.data);
-  Int8Weights int8{.scales = std::move(grouped.scales)};
-  ResizeForOverwrite(int8.values, grouped.codes.size());
-  ForEachRange(std::ssize(int8.values), 1 << 18, [&](int64_t begin, int64_t end) {
-    std::transform(grouped.codes.data() + begin, grouped.codes.data() + end, &int8.values[begin],
-                   [](uint8_t code) { return static_cast<int8_t>(code - 128); });
-  });
-  rounded.data = std::move(int8);
-  return rounded;
+  return RoundRows(dense, TargetKind::kInt8, smoothing);
 }
 
 std::vector<float> ChooseSmoothing(const Weights& dense, const InputRanges& ranges,

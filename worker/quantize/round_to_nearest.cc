@@ -107,14 +107,12 @@ PARLEY_SIMD_CLONES void StoreInt4(std::span<const float> values, int64_t output,
 }
 
 PARLEY_SIMD_CLONES void StoreInt8(std::span<const float> values, int64_t output,
-                                  GroupedWeights& weights) {
-  constexpr int kZero = 128;
+                                  Int8Weights& weights) {
   const float scale = ToFloat(ToBf16(std::max(LargestMagnitude(values) / 127, kSmallestScale)));
   weights.scales[output] = scale;
-  weights.zeros[output] = kZero;
-  uint8_t* __restrict out = &weights.codes[output * values.size()];
+  int8_t* __restrict out = &weights.values[output * values.size()];
   for (size_t i = 0; i < values.size(); ++i) {
-    out[i] = std::clamp(static_cast<int>(Round(values[i] / scale)) + kZero, 0, 255);
+    out[i] = static_cast<int8_t>(std::clamp(static_cast<int>(Round(values[i] / scale)), -128, 127));
   }
 }
 
@@ -142,16 +140,16 @@ int Int4GroupSize(int inputs) {
 void PrepareTarget(TargetKind kind, Weights& weights) {
   if (kind == TargetKind::kBf16) MakeDense(weights);
   if (kind == TargetKind::kInt4) MakeGrouped(weights, Int4GroupSize(weights.inputs));
-  if (kind == TargetKind::kInt8) {
-    MakeGrouped(weights, RoundUp(weights.inputs, 128), GroupedWeights::Code::kUint8);
-  }
+  if (kind == TargetKind::kInt8) MakeInt8(weights);
+  if (kind == TargetKind::kLlmInt8) MakeInt8(weights).outlier_threshold = kUsualOutlierThreshold;
   if (kind == TargetKind::kFp8) MakeFp8(weights);
 }
 
 void StoreOutput(std::span<const float> values, int output, Weights& weights) {
   if (auto* grouped = std::get_if<GroupedWeights>(&weights.data)) {
-    if (grouped->code_bits() == 8) return StoreInt8(values, output, *grouped);
     StoreInt4(values, output, *grouped);
+  } else if (auto* int8 = std::get_if<Int8Weights>(&weights.data)) {
+    StoreInt8(values, output, *int8);
   } else if (auto* fp8 = std::get_if<Fp8Weights>(&weights.data)) {
     StoreFp8(values, output, *fp8);
   } else {

@@ -7,7 +7,8 @@
 // Quantization that needs no calibration text, one output's weights at a time.
 namespace parley {
 
-enum class TargetKind { kBf16, kInt4, kInt8, kFp8 };
+// The 8-bit kinds round their inputs too, by token.
+enum class TargetKind { kBf16, kInt4, kInt8, kLlmInt8, kFp8 };
 
 // 128, or the largest smaller size that divides `inputs`.
 int Int4GroupSize(int inputs);

@@ -4,6 +4,7 @@
 #include "worker/checkpoint/formats/packed_groups.h"
 #include "worker/checkpoint/formats/readers.h"
 #include "worker/checkpoint/formats/scaled_bytes.h"
+#include "worker/checkpoint/weight_storage.h"
 
 namespace parley {
 namespace {
@@ -19,16 +20,20 @@ const Tensor* FindState(const TensorSet& tensors, const std::string& module) {
   return nf4 != nullptr ? nf4 : tensors.Find(name + "fp4");
 }
 
-// Every activation keeps 16 bits, so no outliers need to be set apart.
-absl::Status ReadLlmInt8(TensorSet& tensors, const Module& module, Weights& weights) {
+// With a threshold of 0, nothing is an outlier.
+absl::Status ReadLlmInt8(TensorSet& tensors, const Module& module, float threshold,
+                         Weights& weights) {
   if (const Tensor* layout = tensors.Find(module.name + ".weight_format")) {
     RETURN_IF_ERROR(tensors.Take(layout->name).status());
     if (layout->bytes.size() != 1 || layout->Load<uint8_t>(0) != 0) {
       return InvalidArgument("tensor %s names a GPU tiling; only rows are supported", layout->name);
     }
   }
-  return ReadByteBlocks(tensors, module, DType::kI8, module.name + ".SCB", {1, module.inputs},
-                        weights, 1.0f / 127);
+  ASSIGN_OR_RETURN(Int8Weights * int8, ReadInt8Values(tensors, module, weights));
+  ASSIGN_OR_RETURN(int8->scales, tensors.TakeFloats(module.name + ".SCB", {module.outputs}));
+  for (float& scale : int8->scales) scale /= 127;
+  if (threshold > 0) int8->outlier_threshold = threshold;
+  return absl::OkStatus();
 }
 
 // Double quantization stores the blocks' scales as bytes, with a table and scales of their own.
@@ -89,6 +94,10 @@ absl::Status ReadFourBits(TensorSet& tensors, const Module& module, const Tensor
 
 class Bitsandbytes final : public WeightFormat {
  public:
+  explicit Bitsandbytes(const Settings& settings)
+      : threshold_(static_cast<float>(
+            settings["llm_int8_threshold"].Number(0, 1e30, kUsualOutlierThreshold))) {}
+
   std::string name() const override { return "bitsandbytes"; }
 
   bool Holds(const TensorSet& tensors, const std::string& module) const override {
@@ -98,14 +107,17 @@ class Bitsandbytes final : public WeightFormat {
   absl::Status Read(TensorSet& tensors, const Module& module, Weights& weights) const override {
     const Tensor* state = FindState(tensors, module.name);
     return state != nullptr ? ReadFourBits(tensors, module, *state, weights)
-                            : ReadLlmInt8(tensors, module, weights);
+                            : ReadLlmInt8(tensors, module, threshold_, weights);
   }
+
+ private:
+  const float threshold_;
 };
 
 }  // namespace
 
-std::unique_ptr<WeightFormat> OpenBitsandbytes(const Settings& /*settings*/) {
-  return std::make_unique<Bitsandbytes>();
+std::unique_ptr<WeightFormat> OpenBitsandbytes(const Settings& settings) {
+  return std::make_unique<Bitsandbytes>(settings);
 }
 
 }  // namespace parley

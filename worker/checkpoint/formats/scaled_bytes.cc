@@ -105,8 +105,7 @@ std::optional<BlockShape> ReadBlockShape(const Settings& pair) {
 }
 
 absl::Status ReadByteBlocks(TensorSet& tensors, const Module& module, DType type,
-                            const std::string& scales_name, BlockShape block, Weights& weights,
-                            float scale_factor) {
+                            const std::string& scales_name, BlockShape block, Weights& weights) {
   ASSIGN_OR_RETURN(const Tensor* values, TakeBytes(tensors, module, type));
   const int64_t groups = CeilDiv(module.inputs, block.inputs);
   ASSIGN_OR_RETURN(
@@ -115,7 +114,7 @@ absl::Status ReadByteBlocks(TensorSet& tensors, const Module& module, DType type
   PackedGroups packed{.bits = 8, .group_size = std::min(block.inputs, module.inputs)};
   for (int64_t n = 0; n < module.outputs; ++n) {
     for (int64_t group = 0; group < groups; ++group) {
-      packed.scales.push_back(scales[n / block.outputs * groups + group] * scale_factor);
+      packed.scales.push_back(scales[n / block.outputs * groups + group]);
     }
   }
   if (type == DType::kFp8) return StoreRows(module, packed, *values, weights);

@@ -36,7 +36,6 @@ std::optional<BlockShape> ReadBlockShape(const Settings& pair);
 
 // FP8 or INT8 weights for 16-bit activations. The tensor `scales_name` has a scale for each block.
 absl::Status ReadByteBlocks(TensorSet& tensors, const Module& module, DType type,
-                            const std::string& scales_name, BlockShape block, Weights& weights,
-                            float scale_factor = 1);
+                            const std::string& scales_name, BlockShape block, Weights& weights);
 
 }  // namespace parley

@@ -110,6 +110,7 @@ absl::Status Stack(std::span<Weights> parts, Weights& whole) {
     }
     Int8Weights& int8 = MakeInt8(whole);
     int8.input_zero = first->input_zero;
+    int8.outlier_threshold = first->outlier_threshold;
     return StackScaledBytes(parts, int8);
   }
   if (std::holds_alternative<GroupedWeights>(parts[0].data)) return StackGrouped(parts, whole);

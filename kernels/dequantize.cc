@@ -17,6 +17,12 @@ float Decode(const GroupedWeights& grouped, size_t index, size_t group) {
 
 }  // namespace
 
+float GroupedWeight(const GroupedWeights& grouped, int inputs, int output, int column) {
+  const size_t row = output;
+  const size_t group = row * CeilDiv(inputs, grouped.group_size) + column / grouped.group_size;
+  return Decode(grouped, row * inputs + column, group) * grouped.scales[group];
+}
+
 void Dequantize(const Weights& weights, int output, std::span<float> values) {
   const int inputs = weights.inputs;
   PARLEY_CHECK(output >= 0 && output < weights.outputs && values.size() == inputs);

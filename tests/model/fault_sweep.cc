@@ -3,6 +3,8 @@
 #include "absl/strings/str_format.h"
 #include "tests/model/planted_faults.h"
 #include "tests/model/served_model.h"
+#include "worker/model/layout_check.h"
+#include "worker/model/open_decoder.h"
 
 namespace parley {
 namespace {
@@ -19,6 +21,17 @@ bool Print(const std::string& fault, const QualityReport& report) {
                report.passed() ? "passes" : report.failed_stage);
   std::fflush(stdout);
   return !report.passed();
+}
+
+// Each layer is judged alone, so one model with the fault everywhere stands for all.
+void PrintLayersMissed(const PlantedFault& fault, const std::filesystem::path& model) {
+  Decoder decoder = ValueOf(OpenDecoder(model, {}));
+  absl::PrintF("%s: the layout stage misses them in layers {", fault.name);
+  for (int layer = 0; layer < kLayers; ++layer) {
+    if (FindScrambledLayout(ValueOf(decoder.LayerOps(layer, {}))).empty())
+      absl::PrintF(" %d", layer);
+  }
+  absl::PrintF(" }\n");
 }
 
 void Sweep() {
@@ -52,6 +65,14 @@ void Sweep() {
       if (Print(absl::StrFormat("%s in %d middle layers", fault.name, layers), check(copy.Save())))
         break;
     }
+  }
+  for (const PlantedFault& fault : {kSwappedNibbles, kTransposedScales}) {
+    copy.tensors = sound;
+    fault.Plant(copy.tensors, 0, kLayers);
+    PrintLayersMissed(fault, copy.Save());
+    copy.tensors = sound;
+    fault.Plant(copy.tensors, 0, 1);
+    Print(absl::StrFormat("%s in the first layer", fault.name), check(copy.Save()));
   }
 }
 

@@ -32,6 +32,7 @@ struct Flags {
   bool portable = false;
   bool random_weights = false;
   bool fp8_kv = false;
+  bool skip_check = false;
 };
 
 void PrintReport(const QualityReport& report) {
@@ -81,6 +82,9 @@ absl::Status Run(const Flags& flags) {
     }
   }
 
+  if (!flags.skip_check)
+    options.checked_passage = passages.empty() ? std::vector<int32_t>() : passages[0].tokens;
+
   ASSIGN_OR_RETURN(const auto backend,
                    OpenBackend({.device = device, .portable_kernels = flags.portable}));
   const absl::Time start = absl::Now();
@@ -92,9 +96,11 @@ absl::Status Run(const Flags& flags) {
                backend->Info().weight_bytes >> 20, usage.ru_maxrss >> 10);
 
   ASSIGN_OR_RETURN(const StepLimits limits, ReserveOneSequence(*backend, kWindowTokens, kStepRows));
-  ASSIGN_OR_RETURN(const QualityReport report,
-                   CheckQuality(model, passages, *backend, limits, kWindowTokens / kPageTokens));
-  PrintReport(report);
+  if (!flags.skip_check) {
+    ASSIGN_OR_RETURN(const QualityReport report,
+                     CheckQuality(model, passages, *backend, limits, kWindowTokens / kPageTokens));
+    PrintReport(report);
+  }
   return flags.windows_file.empty() ? absl::OkStatus()
                                     : PrintPerplexity(flags.windows_file, *backend);
 }
@@ -110,6 +116,7 @@ int main(int argc, char** argv) {
   set.AddString("quantization", "NAME", &flags.quantization, "As for parley serve");
   set.AddSwitch("random-weights", &flags.random_weights, "As for parley serve");
   set.AddSwitch("fp8-kv", &flags.fp8_kv, "Keep the cache in FP8");
+  set.AddSwitch("skip-quality-check", &flags.skip_check, "As for parley serve");
   set.AddSwitch("portable", &flags.portable, "Use the portable kernels");
   set.AddString("tokenizer", "PATH", &flags.tokenizer, "As for parley serve");
   set.AddString("windows", "FILE", &flags.windows_file,

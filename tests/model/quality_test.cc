@@ -94,6 +94,23 @@ TEST_P(DeviceTest, AnFp8CacheMeasuresItsScalesUnlessTheCheckpointHasThem) {
               HasSubstr("the FP8 cache clipped"));
 }
 
+TEST_P(DeviceTest, BaselinesThatLoadingStartedGiveTheSameFigures) {
+  const std::vector<Passage> passages = Passages(TinyModel("tiny-chat"));
+  LoadOptions options = WithFp8Kv(GetParam(), passages, QuantizationRequest::kInt4);
+  const QualityReport late = CheckTinyChat({GetParam(), TinyModel("tiny-chat"), options});
+  options.checked_passage = passages[0].tokens;
+  const QualityReport early = CheckTinyChat({GetParam(), TinyModel("tiny-chat"), options});
+  EXPECT_GT(early.quantization_loss, 0);
+  EXPECT_EQ(early.quantization_loss, late.quantization_loss);
+  EXPECT_EQ(early.kernel_error, late.kernel_error);
+
+  // A load that fails leaves no thread behind, and gives its own error.
+  ModelCopy broken(TinyModel("tiny-chat"));
+  broken.tensors.erase("model.layers.1.mlp.up_proj.weight");
+  options.fp8_kv.reset();
+  EXPECT_THAT(LoadError(broken.Save(), options), HasSubstr("layers.1.mlp.up_proj.weight"));
+}
+
 TEST(QualityTest, AUsersPassageMustBePredicted) {
   ServedModel served(Device::kCpu, TinyModel("tiny-chat"));
   std::vector<Passage> passages = Passages(TinyModel("tiny-chat"));
@@ -131,15 +148,17 @@ TEST_P(DeviceTest, FaultsPlantedInARealModelAreRefused) {
   EXPECT_THAT(check({.fp8_kv = Fp8KvOptions()}).failure, HasSubstr("the FP8 cache clipped"));
 
   const OwnedTensors tensors = copy.tensors;
-  for (const auto& [fault, first, end, blame] :
-       {std::tuple(kShiftedZeros, 0, 30, "zero points are shifted"),
-        std::tuple(kTransposedScales, 0, 30, ""), std::tuple(kSwappedNibbles, 14, 16, ""),
-        std::tuple(kDroppedScales, 7, 8, "layer 7 makes")}) {
+  for (const auto& [fault, layer, stage, blame] :
+       {std::tuple(kShiftedZeros, 14, "prediction", "in layer 14, the mean"),
+        std::tuple(kTransposedScales, 20, "layout", "in layer 20, the scales of the query"),
+        std::tuple(kSwappedNibbles, 25, "layout",
+                   "in layer 25, the MLP's packed codes look swapped"),
+        std::tuple(kDroppedScales, 7, "prediction", "layer 7 makes")}) {
     copy.tensors = tensors;
-    fault.Plant(copy.tensors, first, end);
+    fault.Plant(copy.tensors, layer, layer + 1);
     copy.Save();
     const QualityReport report = check();
-    EXPECT_EQ(report.failed_stage, "prediction") << fault.name;
+    EXPECT_EQ(report.failed_stage, stage) << fault.name;
     EXPECT_THAT(report.failure, HasSubstr(blame));
   }
 }

@@ -5,8 +5,8 @@ parley_library(parley_model_config
 add_subdirectory(adapters)
 
 parley_library(parley_model
-  SOURCES blame.cc checkpoint_source.cc decoder.cc experts.cc kernel_check.cc kv_scales.cc
-          late_adapter.cc layerwise_run.cc loader.cc open_decoder.cc passages.cc quality_check.cc
-          random_source.cc scoring.cc weight_source.cc
+  SOURCES baselines.cc blame.cc checkpoint_source.cc decoder.cc experts.cc kernel_check.cc
+          kv_scales.cc late_adapter.cc layerwise_run.cc layout_check.cc loader.cc open_decoder.cc
+          passages.cc quality_check.cc random_source.cc scoring.cc weight_source.cc
   DEPS parley_adapters parley_checkpoint parley_kernels parley_quantize)
 set_source_files_properties(random_source.cc PROPERTIES COMPILE_OPTIONS -O3)

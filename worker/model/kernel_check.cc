@@ -14,12 +14,6 @@ namespace {
 
 constexpr int kProbeTokens = kPageTokens + 8;
 
-struct LayerOutputs {
-  std::vector<float> attention;
-  std::vector<float> activation;
-  bool from_experts = false;
-};
-
 absl::StatusOr<LayerOutputs> RunProbe(Backend& backend, std::span<const int32_t> tokens,
                                       const ScoringOptions& how, BufferId attention,
                                       BufferId activation) {
@@ -35,32 +29,6 @@ absl::StatusOr<LayerOutputs> RunProbe(Backend& backend, std::span<const int32_t>
       all->insert(all->end(), values.begin(), values.end());
     }
   }
-  return outputs;
-}
-
-absl::StatusOr<LayerOutputs> RunPlain(const LoadedModel& model, int tokens,
-                                      const std::optional<PlacedAdapter>& adapter) {
-  ASSIGN_OR_RETURN(Decoder decoder, ReopenDecoder(model));
-  ASSIGN_OR_RETURN(const auto backend,
-                   OpenBackend({.device = Device::kCpu, .portable_kernels = true}));
-  // A fresh back end numbers these as the served one did, which the kept operations rely on.
-  const DecoderBuffers buffers =
-      decoder.AddFirstLayerBuffers(*backend, decoder.AddBuffers(*backend));
-  ASSIGN_OR_RETURN(std::vector<Op> ops, decoder.LayerOps(0, buffers));
-  if (adapter) {
-    ASSIGN_OR_RETURN(AdapterSet adapters,
-                     AdapterSet::Open({&adapter->option, 1}, decoder.config()));
-    RETURN_IF_ERROR(adapters.Attach(ops));
-  }
-  RETURN_IF_ERROR(AppendAll(model.probe_input, *backend));
-  RETURN_IF_ERROR(AppendAll(ops, *backend));
-  RETURN_IF_ERROR(ReserveOneSequence(*backend, tokens, tokens).status());
-  std::vector<int32_t> rows(tokens);
-  std::iota(rows.begin(), rows.end(), 0);
-  ASSIGN_OR_RETURN(LayerOutputs outputs,
-                   RunProbe(*backend, rows, {.step_rows = tokens, .adapter = adapter ? 0 : -1},
-                            buffers.attention, decoder.FirstMlpBuffer(buffers)));
-  outputs.from_experts = decoder.config().layers[0].has_experts;
   return outputs;
 }
 
@@ -98,20 +66,43 @@ std::vector<int32_t> ProbeTokens(int vocab_size) {
   return tokens;
 }
 
-std::vector<Op> CutToProbeTokens(std::vector<Op> input_ops) {
-  std::shared_ptr<const Weights>& table = std::get<EmbedOp>(input_ops.front()).table;
-  const std::vector<Bf16>& values = std::get<DenseWeights>(table->data).values;
-  DenseWeights cut;
-  for (const int64_t token : ProbeTokens(table->outputs)) {
-    const auto row = values.begin() + token * table->inputs;
-    cut.values.insert(cut.values.end(), row, row + table->inputs);
+absl::StatusOr<LayerOutputs> RunPlainKernels(const LoadedModel& model,
+                                             const std::optional<PlacedAdapter>& adapter) {
+  const int tokens = std::min(kProbeTokens, model.max_context);
+  ASSIGN_OR_RETURN(Decoder decoder, ReopenDecoder(model));
+  ASSIGN_OR_RETURN(const auto backend,
+                   OpenBackend({.device = Device::kCpu, .portable_kernels = true}));
+  // A fresh back end numbers these as the served one did, which the kept operations rely on.
+  const DecoderBuffers buffers =
+      decoder.AddFirstLayerBuffers(*backend, decoder.AddBuffers(*backend));
+  ASSIGN_OR_RETURN(std::vector<Op> ops, decoder.LayerOps(0, buffers));
+  if (adapter) {
+    ASSIGN_OR_RETURN(AdapterSet adapters,
+                     AdapterSet::Open({&adapter->option, 1}, decoder.config()));
+    RETURN_IF_ERROR(adapters.Attach(ops));
   }
-  table = std::make_shared<Weights>(Weights{kProbeTokens, table->inputs, std::move(cut)});
-  return input_ops;
+  // Nothing after the MLP's activations is compared.
+  const auto activates = [](const Op& op) {
+    const auto* linear = std::get_if<LinearOp>(&op);
+    return linear != nullptr && std::holds_alternative<ToActivation>(linear->output);
+  };
+  if (const auto last = std::ranges::find_if(ops, activates); last != ops.end())
+    ops.erase(last + 1, ops.end());
+  RETURN_IF_ERROR(AppendAll(model.probe_input, *backend));
+  RETURN_IF_ERROR(AppendAll(ops, *backend));
+  RETURN_IF_ERROR(ReserveOneSequence(*backend, tokens, tokens).status());
+  std::vector<int32_t> rows(tokens);
+  std::iota(rows.begin(), rows.end(), 0);
+  ASSIGN_OR_RETURN(LayerOutputs outputs,
+                   RunProbe(*backend, rows, {.step_rows = tokens, .adapter = adapter ? 0 : -1},
+                            buffers.attention, decoder.FirstMlpBuffer(buffers)));
+  outputs.from_experts = decoder.config().layers[0].has_experts;
+  return outputs;
 }
 
 absl::StatusOr<float> CompareKernels(const LoadedModel& model, const Workbench& bench,
-                                     const std::optional<PlacedAdapter>& adapter) {
+                                     const std::optional<PlacedAdapter>& adapter,
+                                     const LayerOutputs& plain) {
   const int count = std::min(kProbeTokens, bench.context);
   std::vector<int32_t> tokens = ProbeTokens(model.vocab_size);
   tokens.resize(count);
@@ -124,7 +115,6 @@ absl::StatusOr<float> CompareKernels(const LoadedModel& model, const Workbench& 
                      RunProbe(backend, tokens, how, model.first_attention, model.first_activation));
     return absl::OkStatus();
   }));
-  ASSIGN_OR_RETURN(const LayerOutputs plain, RunPlain(model, count, adapter));
   const double attention = RelativeError(fast.attention, plain.attention);
   const double activation = plain.from_experts
                                 ? TypicalRowError(fast.activation, plain.activation, count)

@@ -12,13 +12,21 @@ namespace parley {
 // The few tokens that CompareKernels uses.
 std::vector<int32_t> ProbeTokens(int vocab_size);
 
-// A decoder's input operations, with the table cut down to those.
-std::vector<Op> CutToProbeTokens(std::vector<Op> input_ops);
+// Of the first layer, with a row for each of those tokens.
+struct LayerOutputs {
+  std::vector<float> attention;
+  std::vector<float> activation;  // The MLP's, or the output of its experts.
+  bool from_experts = false;
+};
 
-// Runs the first layer on the bench and on the CPU's portable kernels, and returns the larger
-// relative error of its attention output and its MLP activations, or its experts' output. NaN if
-// they are not finite.
+// On the CPU's portable kernels, from the model's files.
+absl::StatusOr<LayerOutputs> RunPlainKernels(const LoadedModel& model,
+                                             const std::optional<PlacedAdapter>& adapter);
+
+// Runs the first layer on the bench, and returns the larger relative error of its two outputs
+// against `plain`. NaN if they are not finite.
 absl::StatusOr<float> CompareKernels(const LoadedModel& model, const Workbench& bench,
-                                     const std::optional<PlacedAdapter>& adapter);
+                                     const std::optional<PlacedAdapter>& adapter,
+                                     const LayerOutputs& plain);
 
 }  // namespace parley

@@ -23,6 +23,7 @@ absl::StatusOr<std::vector<float>> MeasureRanges(const LoadedModel& model,
   LoadOptions plain = model.options;
   plain.fp8_kv.reset();
   plain.adapters.clear();
+  plain.checked_passage.reset();
   RETURN_IF_ERROR(LoadModel(model.folder, plain, *backend, reading).status());
   const int context = std::min(kPassageTokens, model.max_context);
   RETURN_IF_ERROR(ReserveOneSequence(*backend, context, context).status());

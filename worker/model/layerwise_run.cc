@@ -8,6 +8,19 @@
 
 namespace parley {
 
+std::vector<Op> CutToTokens(std::vector<Op> input_ops, std::span<const int32_t> tokens) {
+  std::shared_ptr<const Weights>& table = std::get<EmbedOp>(input_ops.front()).table;
+  const std::vector<Bf16>& values = std::get<DenseWeights>(table->data).values;
+  DenseWeights cut;
+  for (const int64_t token : tokens) {
+    const auto row = values.begin() + token * table->inputs;
+    cut.values.insert(cut.values.end(), row, row + table->inputs);
+  }
+  table = std::make_shared<Weights>(
+      Weights{static_cast<int>(tokens.size()), table->inputs, std::move(cut)});
+  return input_ops;
+}
+
 // The residual stream comes in as two tables, with a row for each token, whose sum has 16 bits of
 // precision.
 absl::StatusOr<LayerwiseRun::Stage> LayerwiseRun::OpenStage() const {
@@ -35,13 +48,14 @@ absl::Status LayerwiseRun::Run(const Stage& stage, std::span<const Op> ops, bool
   RETURN_IF_ERROR(
       RunChunk(backend, tokens_, 0, std::vector<int32_t>(with_logits ? rows : 0)).status());
   ASSIGN_OR_RETURN(residual_, backend.ReadBuffer(stage.buffers.residual, rows));
-  std::iota(tokens_.begin(), tokens_.end(), 0);
   return absl::OkStatus();
 }
 
 absl::Status LayerwiseRun::RunInput() {
   ASSIGN_OR_RETURN(const Stage stage, OpenStage());
-  ASSIGN_OR_RETURN(const std::vector<Op> ops, decoder_.InputOps(stage.buffers));
+  ASSIGN_OR_RETURN(std::vector<Op> ops, decoder_.InputOps(stage.buffers));
+  ops = CutToTokens(std::move(ops), tokens_);
+  std::iota(tokens_.begin(), tokens_.end(), 0);
   return Run(stage, ops, /*with_logits=*/false);
 }
 

@@ -9,6 +9,9 @@
 
 namespace parley {
 
+// A decoder's input operations, with a table whose row i is that of tokens[i].
+std::vector<Op> CutToTokens(std::vector<Op> input_ops, std::span<const int32_t> tokens);
+
 // Passes one short sequence through a model on the CPU, with one layer in memory at a time. So it
 // can run a model of any size beside the one being served, and show what each layer does.
 class LayerwiseRun {

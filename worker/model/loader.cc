@@ -6,9 +6,12 @@
 #include "common/status.h"
 #include "worker/checkpoint/mapped_file.h"
 #include "worker/model/adapters/adapter_set.h"
+#include "worker/model/baselines.h"
 #include "worker/model/kernel_check.h"
 #include "worker/model/kv_scales.h"
 #include "worker/model/late_adapter.h"
+#include "worker/model/layerwise_run.h"
+#include "worker/model/layout_check.h"
 #include "worker/model/open_decoder.h"
 
 namespace parley {
@@ -167,9 +170,19 @@ absl::Status Load(LoadedModel& model, Backend& backend, const RankReading& readi
   model.first_activation = decoder.FirstMlpBuffer(first_buffers);
   absl::StatusOr<std::vector<Op>> input_ops = decoder.InputOps(buffers);
   RETURN_IF_ERROR(append(input_ops, false));
-  model.probe_input = CutToProbeTokens(*std::move(input_ops));
+  model.probe_input = CutToTokens(*std::move(input_ops), ProbeTokens(model.vocab_size));
+  if (const auto& passage = model.options.checked_passage) {
+    model.baselines = std::make_shared<Baselines>(model, *passage);
+  }
+  const bool converted = !model.options.random_weights && decoder.source().format() != "float";
   for (int layer = 0; layer < std::ssize(config.layers); ++layer) {
-    RETURN_IF_ERROR(append(decoder.LayerOps(layer, layer == 0 ? first_buffers : buffers), true));
+    absl::StatusOr<std::vector<Op>> ops =
+        decoder.LayerOps(layer, layer == 0 ? first_buffers : buffers);
+    RETURN_IF_ERROR(append(ops, true));
+    if (!converted || !model.scrambled_layout.empty()) continue;
+    if (const std::string found = FindScrambledLayout(*ops); !found.empty()) {
+      model.scrambled_layout = absl::StrFormat("in layer %d, %s", layer, found);
+    }
   }
   RETURN_IF_ERROR(append(decoder.OutputOps(buffers), false));
   ASSIGN_OR_RETURN(model.adapters, adapters.Finish());
@@ -179,7 +192,7 @@ absl::Status Load(LoadedModel& model, Backend& backend, const RankReading& readi
   kind.format = decoder.source().format();
   kind.at_load = kind.format == "float" && kind.mode != Mode::kNone;
   if (model.options.quantization == QuantizationRequest::kLlmInt8 ||
-      (kind.format == "bitsandbytes" && kind.mode == Mode::kInt8)) {
+      (kind.format == "bitsandbytes" && kind.bits == 8)) {
     kind.mode = Mode::kLlmInt8;
   }
   if (!model.kv_scales.empty()) kind.kv_type = "fp8";

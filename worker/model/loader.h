@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -32,6 +33,7 @@ struct Fp8KvOptions {
 };
 
 class AdapterSet;
+class Baselines;
 struct ModelConfig;
 
 // Has a source read no more than one rank's part. It is called before the first matrix is read.
@@ -45,6 +47,9 @@ struct LoadOptions {
   std::optional<Fp8KvOptions> fp8_kv;  // Unset: the cache is BF16.
   std::vector<AdapterOption> adapters;
   int max_context = 0;  // What the user asked for, if anything. It picks LongRoPE's factors.
+  // Where a quality check will follow: its first passage, if it has any. Its Baselines are then
+  // worked out during the load.
+  std::optional<std::vector<int32_t>> checked_passage;
 };
 
 // What most of the decoder layers' weights are at run time.
@@ -98,8 +103,10 @@ struct LoadedModel {
   // Written by the first layer alone, so that the quality check can read them after a step.
   BufferId first_attention{};
   BufferId first_activation{};           // Or the output of its experts.
-  std::vector<Op> probe_input;           // See CutToProbeTokens.
+  std::vector<Op> probe_input;           // With a table of just ProbeTokens.
   std::vector<std::vector<Op>> outline;  // Of each call of the decoder, for ReadLateAdapter.
+  std::string scrambled_layout;  // The first that FindScrambledLayout found, with its layer.
+  std::shared_ptr<const Baselines> baselines;  // Null without LoadOptions::checked_passage.
 };
 
 // Adds the model's buffers and operations to an empty back end. Reserve comes next. After an

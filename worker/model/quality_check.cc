@@ -6,10 +6,10 @@
 
 #include "absl/time/clock.h"
 #include "common/status.h"
+#include "worker/checkpoint/parallel.h"
+#include "worker/model/baselines.h"
 #include "worker/model/blame.h"
 #include "worker/model/kernel_check.h"
-#include "worker/model/layerwise_run.h"
-#include "worker/model/open_decoder.h"
 
 namespace parley {
 namespace {
@@ -35,14 +35,15 @@ std::vector<double> LogSoftmax(std::span<const float> logits) {
   return logprobs;
 }
 
+// Over the rows that were served.
 double MeanDivergence(std::span<const float> exact, std::span<const float> served, size_t width) {
-  double sum = 0;
-  for (size_t row = 0; row < exact.size(); row += width) {
-    const std::vector<double> p = LogSoftmax(exact.subspan(row, width));
-    const std::vector<double> q = LogSoftmax(served.subspan(row, width));
-    for (size_t i = 0; i < width; ++i) sum += std::exp(p[i]) * (p[i] - q[i]);
-  }
-  return sum * static_cast<double>(width) / static_cast<double>(exact.size());
+  std::vector<double> sums(served.size() / width);
+  ForEachRange(std::ssize(sums), 1, [&](int64_t row, int64_t /*end*/) {
+    const std::vector<double> p = LogSoftmax(exact.subspan(row * width, width));
+    const std::vector<double> q = LogSoftmax(served.subspan(row * width, width));
+    for (size_t i = 0; i < width; ++i) sums[row] += std::exp(p[i]) * (p[i] - q[i]);
+  });
+  return std::accumulate(sums.begin(), sums.end(), 0.0) / static_cast<double>(sums.size());
 }
 
 float BestLoss(const QualityReport& report) {
@@ -62,9 +63,13 @@ class Checker {
   absl::StatusOr<QualityReport> Run() {
     const absl::Time start = absl::Now();
     report_.chance_loss = std::log(static_cast<float>(model_.vocab_size));
+    if (!adapter_) {
+      baselines_ = model_.baselines ? model_.baselines
+                                    : std::make_shared<Baselines>(model_, passages_[0].tokens);
+    }
     for (const auto stage :
-         {&Checker::CheckFinite, &Checker::CheckConsistency, &Checker::CheckKernels,
-          &Checker::CheckQuantization, &Checker::CheckPrediction}) {
+         {&Checker::CheckLayout, &Checker::CheckFinite, &Checker::CheckConsistency,
+          &Checker::CheckKernels, &Checker::CheckQuantization, &Checker::CheckPrediction}) {
       if (report_.passed()) RETURN_IF_ERROR((this->*stage)());
     }
     report_.seconds = static_cast<float>(absl::ToDoubleSeconds(absl::Now() - start));
@@ -84,13 +89,8 @@ class Checker {
     return scores;
   }
 
-  bool MeasuresLoss() const {
-    return !adapter_ && !model_.options.random_weights &&
-           (model_.quantization.at_load || !model_.kv_scales.empty());
-  }
-
-  std::span<const int32_t> Opening(const Passage& passage) const {
-    return std::span(passage.tokens).first(std::min<size_t>(passage.tokens.size(), bench_.context));
+  std::span<const int32_t> Opening(std::span<const int32_t> tokens) const {
+    return tokens.first(std::min<size_t>(tokens.size(), bench_.context));
   }
 
   absl::Status Fail(std::string stage, std::string failure, const Passage* blame_on = nullptr) {
@@ -99,7 +99,7 @@ class Checker {
     if (blame_on == nullptr || adapter_ || model_.options.random_weights) {
       return absl::OkStatus();
     }
-    const absl::StatusOr<std::string> blame = BlameLayer(model_, Opening(*blame_on));
+    const absl::StatusOr<std::string> blame = BlameLayer(model_, Opening(blame_on->tokens));
     if (!blame.ok()) {
       absl::StrAppendFormat(&report_.failure, "; no layer could be examined: %s",
                             blame.status().message());
@@ -124,6 +124,11 @@ class Checker {
     return loss;
   }
 
+  absl::Status CheckLayout() {
+    return model_.scrambled_layout.empty() ? absl::OkStatus()
+                                           : Fail("layout", model_.scrambled_layout);
+  }
+
   absl::Status CheckFinite() {
     double total_loss = 0;
     int total_tokens = 0;
@@ -143,22 +148,23 @@ class Checker {
 
   // Decoding cannot see the future, so this also finds a lost causal mask.
   absl::Status CheckConsistency() {
-    const std::span<const int32_t> tokens = Opening(passages_[0]);
-    ASSIGN_OR_RETURN(prefill_,
-                     Score(tokens, {.step_rows = bench_.step_rows, .keep_logits = MeasuresLoss()}));
+    const std::span<const int32_t> tokens = Opening(passages_[0].tokens);
+    ASSIGN_OR_RETURN(const Scores prefill, Score(tokens, {.step_rows = bench_.step_rows}));
     const int first = std::max(0, static_cast<int>(tokens.size()) - 1 - kDecodeSteps);
     ASSIGN_OR_RETURN(const Scores decode, Score(tokens, {.first_position = first}));
     for (size_t i = 0; i < decode.logprobs.size(); ++i) {
-      if (decode.logprobs[i] == prefill_.logprobs[first + i]) continue;
+      if (decode.logprobs[i] == prefill.logprobs[first + i]) continue;
       return Fail("consistency",
                   absl::StrFormat("token %d has the logprob %.9g in prefill but %.9g in decode",
-                                  first + i + 1, prefill_.logprobs[first + i], decode.logprobs[i]));
+                                  first + i + 1, prefill.logprobs[first + i], decode.logprobs[i]));
     }
     return absl::OkStatus();
   }
 
   absl::Status CheckKernels() {
-    ASSIGN_OR_RETURN(report_.kernel_error, CompareKernels(model_, bench_, adapter_));
+    ASSIGN_OR_RETURN(const LayerOutputs plain,
+                     adapter_ ? RunPlainKernels(model_, adapter_) : baselines_->plain_layer());
+    ASSIGN_OR_RETURN(report_.kernel_error, CompareKernels(model_, bench_, adapter_, plain));
     if (report_.kernel_error <= kLargestKernelError) return absl::OkStatus();
     return Fail("kernels",
                 absl::StrFormat("in layer 0, the %s kernels differ from the portable "
@@ -167,17 +173,13 @@ class Checker {
   }
 
   absl::Status CheckQuantization() {
-    if (!MeasuresLoss()) return absl::OkStatus();
-    ASSIGN_OR_RETURN(Decoder decoder,
-                     OpenDecoder(model_.folder, {.weights_file = model_.options.weights_file,
-                                                 .max_context = model_.options.max_context}));
-    LayerwiseRun run(decoder, Opening(passages_[0]).first(prefill_.logprobs.size()));
-    RETURN_IF_ERROR(run.RunInput());
-    for (int layer = 0; layer < std::ssize(decoder.config().layers); ++layer) {
-      RETURN_IF_ERROR(run.RunLayer(layer).status());
-    }
-    ASSIGN_OR_RETURN(const std::vector<float> exact, run.RunOutput());
-    const auto loss = static_cast<float>(MeanDivergence(exact, prefill_.logits, model_.vocab_size));
+    if (adapter_ || baselines_->tokens().empty()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(
+        const Scores served,
+        Score(Opening(baselines_->tokens()), {.step_rows = bench_.step_rows, .keep_logits = true}));
+    const absl::StatusOr<std::vector<float>>& exact = baselines_->exact_logits();
+    RETURN_IF_ERROR(exact.status());
+    const auto loss = static_cast<float>(MeanDivergence(*exact, served.logits, model_.vocab_size));
     report_.quantization_loss = loss;
     if (loss <= kLargestQuantizationLoss) return absl::OkStatus();
     std::string failure = absl::StrFormat(
@@ -217,8 +219,8 @@ class Checker {
   const std::vector<Passage> passages_;
   const Workbench& bench_;
   const std::optional<PlacedAdapter> adapter_;
-  DeviceInfo device_;  // As of the last step.
-  Scores prefill_;
+  DeviceInfo device_;                           // As of the last step.
+  std::shared_ptr<const Baselines> baselines_;  // Of the base model only.
   QualityReport report_;
 };
 

@@ -38,8 +38,8 @@ struct PassageScore {
 };
 
 struct QualityReport {
-  // Empty if the model passed. Else "finite", "consistency", "kernels", "prediction" or
-  // "quantization".
+  // Empty if the model passed. Else "layout", "finite", "consistency", "kernels", "quantization"
+  // or "prediction".
   std::string failed_stage;
   std::string failure;  // A sentence with the figures, and the layer where one is to blame.
   std::vector<PassageScore> passages;

@@ -157,6 +157,9 @@ absl::Status Replica::LoadWeights(const WorkerFlags& flags, const std::filesyste
       if (!passage.required) options.fp8_kv->passages.push_back(passage.tokens);
     }
   }
+  if (!flags.skip_quality_check && (group_ == nullptr || group_->rank() == 0)) {
+    options.checked_passage = passages_.empty() ? std::vector<int32_t>() : passages_[0].tokens;
+  }
   ASSIGN_OR_RETURN(model_, group_ != nullptr
                                ? LoadShard(folder, options, static_cast<ShardBackend&>(*backend_))
                                : LoadModel(folder, options, *backend_));

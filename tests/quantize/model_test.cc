@@ -80,6 +80,24 @@ TEST_P(Quantizer, KeepsTheNamesOfAGpt2ThatOptCannotExpress) {
   EXPECT_LT(Loss(TinyModel("gpt2-scaled"), {.gptq = {.bits = 8, .group_size = 32}}), 0.005);
 }
 
+// compressed-tensors would take one scale for all the tokens of OPT's MLP.
+TEST_P(Quantizer, SpellsOptsScalesByTokenAsGroupsOfWholeRows) {
+  const fs::path out = Quantized(TinyModel("opt"), {.method = Method::kSmoothQuant});
+  const Settings groups =
+      ValueOf(Settings::Read(out / "config.json"))["quantization_config"]["config_groups"];
+  EXPECT_EQ(groups["group_1"]["input_activations"]["group_size"].Integer(1, 1000), 32);
+  EXPECT_EQ(groups["group_2"]["input_activations"]["group_size"].Integer(1, 1000), 64);
+  const auto error_with = [&](const std::string& group) {
+    PatchJson(out / "config.json",
+              R"({"quantization_config": {"config_groups": {"group_2": )" + group + "}}}");
+    return LoadError(out);
+  };
+  EXPECT_EQ(error_with("{}"), "");
+  EXPECT_THAT(error_with(R"({"input_activations": {"group_size": 32}})"),
+              HasSubstr("fc2 has a scale for each 32 of its 64 inputs"));
+  EXPECT_THAT(error_with(R"({"targets": ["Linear"]})"), HasSubstr("strategy is \"group\""));
+}
+
 TEST_P(Quantizer, GptqBeatsRoundingOnATrainedModel) {
   const fs::path model = TinyModel("tiny-chat");
   const SampleSets samples =

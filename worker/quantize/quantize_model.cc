@@ -38,6 +38,12 @@ bool BecomesOpt(const ModelConfig& config, const Recipe& recipe) {
   return config.names->transposed && recipe.method != Method::kLlmInt8 && Gpt2FitsOpt(config);
 }
 
+std::vector<Module> FlattenedModules(const ModelConfig& config, const Recipe& recipe) {
+  if (config.family != "opt" && !BecomesOpt(config, recipe)) return {};
+  return {{"fc1", config.mlp_size, config.hidden_size},
+          {"fc2", config.hidden_size, config.mlp_size}};
+}
+
 absl::StatusOr<Json> ReadConfig(const fs::path& folder, const ModelConfig& config,
                                 const Recipe& recipe) {
   ASSIGN_OR_RETURN(const std::string text, ReadTextFile(folder / "config.json"));
@@ -161,7 +167,8 @@ absl::Status QuantizeModel(const fs::path& folder, const Recipe& recipe, const S
     progress.Reached(layer + 1);
   }
   ASSIGN_OR_RETURN(const std::vector<std::string> float_modules, tensors.Finish(original));
-  json["quantization_config"] = StoredSettings(recipe, float_modules);
+  json["quantization_config"] =
+      StoredSettings(recipe, float_modules, FlattenedModules(config, recipe));
   return out.Write("config.json", json.dump(2) + "\n");
 }
 

@@ -5,8 +5,10 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
+#include "absl/strings/match.h"
 #include "worker/checkpoint/parallel.h"
 #include "worker/checkpoint/tensor_set.h"
+#include "worker/checkpoint/weight_storage.h"
 
 namespace parley {
 namespace {
@@ -129,6 +131,15 @@ void AddScaledBytes(const Part& part, DType type, std::vector<Tensor>& tensors) 
       OwningTensor(name + ".input_scale", DType::kF32, {1}, std::vector{*kind.input_scale}));
 }
 
+// transformers renames the modules of Gemma 3's vision tower, so only a pattern finds them.
+std::vector<std::string> WithVisionTower(std::vector<std::string> modules, const char* pattern) {
+  const auto in_tower = [](const std::string& name) {
+    return absl::StrContains(name, "vision_tower.");
+  };
+  if (std::ranges::any_of(modules, in_tower)) modules.emplace_back(pattern);
+  return modules;
+}
+
 Json GptqSettings(const GptqOptions& options) {
   return {{"quant_method", "gptq"},
           {"bits", options.bits},
@@ -149,7 +160,8 @@ Json EightBitScheme(const char* type, const char* strategy, bool dynamic) {
           {"dynamic", dynamic}};
 }
 
-Json CompressedTensorsSettings(const Recipe& recipe, const std::vector<std::string>& ignored) {
+Json CompressedTensorsSettings(const Recipe& recipe, const std::vector<std::string>& ignored,
+                               std::span<const Module> flattened) {
   const bool fp8 = recipe.method == Method::kFp8;
   const char* type = fp8 ? "float" : "int";
   const char* format = fp8 ? "float-quantized" : "int-quantized";
@@ -159,12 +171,23 @@ Json CompressedTensorsSettings(const Recipe& recipe, const std::vector<std::stri
       {"input_activations", recipe.static_inputs ? EightBitScheme(type, "tensor", false)
                                                  : EightBitScheme(type, "token", true)},
       {"format", format}};
+  Json groups = {{"group_0", group}};
+  // There, compressed-tensors' "token" takes one scale for the whole matrix, which costs INT8 much
+  // and FP8 nothing. One group as wide as a row is a scale for each token.
+  for (const Module& module : fp8 || recipe.static_inputs ? flattened.first(0) : flattened) {
+    Json own = group;
+    own["targets"] = Json::array({"re:.*" + module.name + "$"});
+    own["input_activations"] = EightBitScheme(type, "group", true);
+    own["input_activations"]["group_size"] = module.inputs;
+    const std::string name = "group_" + std::to_string(groups.size());
+    groups[name] = std::move(own);
+  }
   return {
       {"quant_method", "compressed-tensors"},
       {"format", format},
       {"quantization_status", "compressed"},
-      {"config_groups", {{"group_0", group}}},
-      {"ignore", ignored},
+      {"config_groups", groups},
+      {"ignore", WithVisionTower(ignored, "re:.*vision_tower.*")},
       {"kv_cache_scheme", recipe.kv_scales ? EightBitScheme("float", "tensor", false) : Json()}};
 }
 
@@ -199,15 +222,16 @@ std::vector<Tensor> StoredTensors(const QuantizedLayer& layer, const Recipe& rec
   return tensors;
 }
 
-Json StoredSettings(const Recipe& recipe, const std::vector<std::string>& float_modules) {
+Json StoredSettings(const Recipe& recipe, const std::vector<std::string>& float_modules,
+                    std::span<const Module> flattened) {
   if (recipe.method == Method::kGptq) return GptqSettings(recipe.gptq);
-  if (recipe.quantizes_inputs()) return CompressedTensorsSettings(recipe, float_modules);
+  if (recipe.quantizes_inputs()) return CompressedTensorsSettings(recipe, float_modules, flattened);
   return {{"quant_method", "bitsandbytes"},
           {"load_in_8bit", true},
           {"load_in_4bit", false},
-          {"llm_int8_threshold", 6.0},
+          {"llm_int8_threshold", kUsualOutlierThreshold},
           {"llm_int8_has_fp16_weight", false},
-          {"llm_int8_skip_modules", float_modules}};
+          {"llm_int8_skip_modules", WithVisionTower(float_modules, ".*vision_tower")}};
 }
 
 }  // namespace parley

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
 #include "common/status.h"
 #include "worker/checkpoint/formats/packed_groups.h"
 #include "worker/checkpoint/formats/readers.h"
@@ -19,12 +20,31 @@ struct Scheme {
   bool static_inputs = false;
   bool symmetric_inputs = true;
   std::optional<BlockShape> block;
+  // Where inputs have a scale for each group: its size, and how the modules' names end.
+  int input_group_size = 0;
+  std::string name_end;
 };
 
 void RequireOneOf(const Settings& value, std::string_view fallback,
                   std::initializer_list<std::string_view> allowed) {
   if (std::find(allowed.begin(), allowed.end(), value.Text(fallback)) == allowed.end()) {
     value.Refuse("that is not supported");
+  }
+}
+
+// One group that spans a module's inputs is a scale for each token. Which modules are meant must be
+// plain, so that Read can refuse any that are wider.
+void ReadInputGroups(const Settings& group, Scheme& scheme) {
+  scheme.input_group_size =
+      static_cast<int>(group["input_activations"]["group_size"].Integer(1, INT32_MAX));
+  const std::vector<Settings> targets = group["targets"].List();
+  const std::string target = targets.size() == 1 ? targets[0].Text() : "";
+  constexpr std::string_view kStart = "re:.*";
+  if (target.starts_with(kStart) && target.ends_with('$')) {
+    scheme.name_end = target.substr(kStart.size(), target.size() - kStart.size() - 1);
+  }
+  if (scheme.name_end.empty() || !std::ranges::all_of(scheme.name_end, absl::ascii_isalnum)) {
+    group["input_activations"]["strategy"].Refuse("that is not supported");
   }
 }
 
@@ -58,7 +78,12 @@ Scheme ReadScheme(const Settings& group) {
     return scheme;
   }
   RequireOneOf(weights["strategy"], "tensor", {"tensor", "channel"});
-  RequireOneOf(inputs["strategy"], "tensor", {"tensor", scheme.static_inputs ? "tensor" : "token"});
+  if (!scheme.static_inputs && inputs["strategy"].Equals("group")) {
+    ReadInputGroups(group, scheme);
+  } else {
+    RequireOneOf(inputs["strategy"], "tensor",
+                 {"tensor", scheme.static_inputs ? "tensor" : "token"});
+  }
   RequireOneOf(inputs["type"], "int", {type});
   inputs["num_bits"].Integer(8, 8);
   if (!scheme.symmetric_inputs && !(scheme.integer && scheme.static_inputs)) {
@@ -169,6 +194,13 @@ class CompressedTensors final : public WeightFormat {
 
   // Takes the first scheme that fits the module's tensors. Two that fit give the same weights.
   absl::Status Read(TensorSet& tensors, const Module& module, Weights& weights) const override {
+    for (const Scheme& scheme : schemes_) {
+      if (scheme.input_group_size == 0 || !module.name.ends_with(scheme.name_end)) continue;
+      if (scheme.input_group_size == module.inputs) continue;
+      return InvalidArgument(
+          "%s has a scale for each %d of its %d inputs; only one for each token is supported",
+          module.name, scheme.input_group_size, module.inputs);
+    }
     const auto fits = [&](const Scheme& scheme) { return Fits(tensors, module, scheme); };
     const auto found = std::find_if(schemes_.begin(), schemes_.end(), fits);
     // With no fit, reading by the first scheme names the tensor that is wrong.

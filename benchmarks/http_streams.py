@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,15 @@ def cpu_seconds(pid: int) -> float:
 
 def resident_mib(pid: int) -> float:
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+
+
+def child_named(name: str, parent: int) -> int:
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):  # It has ended.
+            pid, found, fields = path.read_text().partition(f" ({name}) ")
+            if found and int(fields.split()[1]) == parent:
+                return int(pid)
+    raise LookupError(f"process {parent} has no child named {name}")
 
 
 def post(connection: http.client.HTTPConnection, body: bytes) -> None:
@@ -83,8 +93,7 @@ def main() -> None:
             try:
                 assert server.stdout is not None
                 address = server.stdout.readline().partition("http=")[2].strip()
-                find = ["pgrep", "-P", str(server.pid), "parley-gateway"]
-                gateway = int(subprocess.check_output(find))
+                gateway = child_named("parley-gateway", server.pid)
                 measure_streams(address, gateway, options.streams, options.tokens)
                 measure_body(address, gateway, "One token", chat(max_tokens=1), 500)
                 measure_body(address, gateway, "16,000 messages", chat(16_000), 10)

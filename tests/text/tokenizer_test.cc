@@ -1,7 +1,9 @@
+#include <random>
 #include <thread>
 
 #include "tests/text/fixtures.h"
 #include "worker/checkpoint/hub.h"
+#include "worker/text/bpe.h"
 
 namespace parley {
 namespace {
@@ -137,6 +139,40 @@ TEST(Tokenizer, LongRunsComeBackWhole) {
       while (text.size() < 200'000) text += unit;
       EXPECT_TRUE(tokenizer->Decode(tokenizer->Encode(text).value()) == text) << family << unit;
     }
+  }
+}
+
+TEST(Tokenizer, ALongWordMergesAsItsPartsDoWhateverTheOrderOfMerges) {
+  std::vector<std::string> tokens = {"#", "a", "b"};
+  std::vector<std::pair<std::string, std::string>> merges;
+  for (size_t i = 1; tokens[i].size() < 4; ++i) {
+    for (const char* letter : {"a", "b"}) {
+      const std::string token = tokens.emplace_back(tokens[i] + letter);
+      for (size_t cut = 1; cut < token.size(); ++cut) {
+        merges.emplace_back(token.substr(0, cut), token.substr(cut));
+      }
+    }
+  }
+  Vocabulary vocabulary;
+  for (size_t id = 0; id < tokens.size(); ++id) ASSERT_TRUE(vocabulary.Add(tokens[id], id).ok());
+
+  for (int seed = 0; seed < 10; ++seed) {
+    std::minstd_rand random(seed + 1);
+    std::ranges::shuffle(merges, random);
+    Bpe bpe(vocabulary, {}, merges.size());
+    std::string identity;
+    for (const auto& [left, right] : merges) ASSERT_TRUE(bpe.AddMerge(left, right, identity).ok());
+    std::string word;
+    Ids of_parts;
+    while (word.size() < 20'000) {
+      std::string part = "#";  // It joins nothing.
+      while (part.size() < 40) part += "ab"[random() % 2];
+      bpe.Encode(part, of_parts);
+      word += part;
+    }
+    Ids of_word;
+    bpe.Encode(word, of_word);
+    EXPECT_TRUE(of_word == of_parts) << seed;
   }
 }
 

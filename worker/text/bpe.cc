@@ -14,6 +14,50 @@ constexpr std::string_view kSpace = "▁";
 
 uint64_t Pack(uint32_t high, uint32_t low) { return uint64_t{high} << 32 | low; }
 
+// Gives a word's possible merges by rank, and then by place. A heap as large as a long word misses
+// the cache at every level, so there each later rank's places wait in a list of their own.
+class MergeQueue {
+ public:
+  explicit MergeQueue(size_t symbols) : rank_(symbols < kLongWord ? INT64_MAX : -1) {}
+
+  void Push(uint32_t rank, uint32_t place) {
+    if (rank <= rank_) return heap_.push(Pack(rank, place));
+    std::vector<uint32_t>& places = later_[rank];
+    if (places.empty()) later_ranks_.push(rank);
+    places.push_back(place);
+  }
+
+  // The rank and the place, packed.
+  std::optional<uint64_t> Pop() {
+    if (next_ == places_.size() && heap_.empty()) {
+      if (later_ranks_.empty()) return std::nullopt;
+      rank_ = later_ranks_.top();
+      later_ranks_.pop();
+      places_ = std::move(later_.extract(static_cast<uint32_t>(rank_)).mapped());
+      if (!std::ranges::is_sorted(places_)) std::ranges::stable_sort(places_);
+      next_ = 0;
+    }
+    if (next_ < places_.size() && (heap_.empty() || Pack(rank_, places_[next_]) < heap_.top())) {
+      return Pack(rank_, places_[next_++]);
+    }
+    const uint64_t least = heap_.top();
+    heap_.pop();
+    return least;
+  }
+
+ private:
+  static constexpr size_t kLongWord = 1 << 14;
+  template <typename T>
+  using MinHeap = std::priority_queue<T, std::vector<T>, std::greater<>>;
+
+  int64_t rank_;  // Of `places_`. Whatever is pushed with no later rank goes to the heap.
+  std::vector<uint32_t> places_;
+  size_t next_ = 0;
+  MinHeap<uint64_t> heap_;
+  MinHeap<uint32_t> later_ranks_;
+  absl::flat_hash_map<uint32_t, std::vector<uint32_t>> later_;
+};
+
 }  // namespace
 
 Bpe::Bpe(const Vocabulary& vocabulary, const BpeOptions& options, size_t merge_count)
@@ -110,22 +154,20 @@ size_t Bpe::MergeByHeap(std::span<int32_t> symbols) const {
   };
   const int32_t count = symbols.size();
   std::vector<Link> links(count);
-  std::priority_queue<uint64_t, std::vector<uint64_t>, std::greater<>> queue;  // Rank, then place.
+  MergeQueue queue(symbols.size());
   const auto offer = [&](int32_t at) {
     Link& link = links[at];
     link.merge = link.next < count ? FindMerge(symbols[at], symbols[link.next]) : kNoMerge;
-    if (link.merge.id >= 0) queue.push(Pack(link.merge.rank, at));
+    if (link.merge.id >= 0) queue.Push(link.merge.rank, at);
   };
   for (int32_t at = 0; at < count; ++at) {
     links[at] = {at - 1, at + 1};
     offer(at);
   }
-  while (!queue.empty()) {
-    const auto at = static_cast<int32_t>(queue.top());
+  while (const std::optional<uint64_t> next = queue.Pop()) {
+    const auto at = static_cast<int32_t>(*next);
     Link& link = links[at];
-    const bool outdated = link.merge.rank != queue.top() >> 32;
-    queue.pop();
-    if (outdated) continue;
+    if (link.merge.rank != *next >> 32) continue;  // Outdated.
     symbols[at] = link.merge.id;
     links[link.next].merge = kNoMerge;
     link.next = links[link.next].next;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/time/clock.h"
+#include "benchmarks/uniform_plan.h"
 #include "common/flags.h"
 #include "common/status.h"
 #include "kernels/cpu/backend.h"
@@ -41,23 +42,8 @@ constexpr Case kCases[] = {
 constexpr StepLimits kLimits = {.max_context = 1024, .rows = 256, .chunks = 16, .samples = 16};
 constexpr int kPages = 48;
 
-StepPlan MakePlan(const Case& c, int vocab_size) {
-  StepPlan plan;
-  for (int sequence = 0; sequence < c.sequences; ++sequence) {
-    const int first_row = sequence * c.new_tokens;
-    const int end_row = first_row + c.new_tokens;
-    plan.chunks.push_back({first_row, c.new_tokens, c.past, static_cast<int>(plan.pages.size())});
-    for (int row = first_row; row < end_row; ++row) plan.tokens.push_back(row * 97 % vocab_size);
-    for (int i = 0; i < c.past + c.new_tokens; i += kPageTokens) {
-      plan.pages.push_back(static_cast<int>(plan.pages.size()));
-    }
-    plan.samples.push_back({.row = end_row - 1});
-  }
-  return plan;
-}
-
 absl::Status Time(Backend& backend, const Case& c, int vocab_size, absl::Duration time) {
-  const StepPlan plan = MakePlan(c, vocab_size);
+  const StepPlan plan = UniformPlan(c.sequences, c.past, c.new_tokens, vocab_size);
   RETURN_IF_ERROR(backend.Launch(plan));  // Touches the memory that the case needs.
   RETURN_IF_ERROR(backend.Wait().status());
   const absl::Time first = absl::Now();

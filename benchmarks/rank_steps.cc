@@ -6,6 +6,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/time/clock.h"
+#include "benchmarks/uniform_plan.h"
 #include "common/status.h"
 #include "kernels/devices.h"
 #include "worker/model/loader.h"
@@ -31,20 +32,6 @@ class NoCollective final : public Collective {
   void Abort() override {}
   uint32_t Progress() const override { return 0; }
 };
-
-StepPlan MakePlan(int sequences, int past, int new_tokens) {
-  StepPlan plan;
-  for (int sequence = 0; sequence < sequences; ++sequence) {
-    const int first_row = sequence * new_tokens;
-    plan.chunks.push_back({first_row, new_tokens, past, static_cast<int>(plan.pages.size())});
-    for (int row = first_row; row < first_row + new_tokens; ++row) plan.tokens.push_back(row);
-    for (int i = 0; i < past + new_tokens; i += kPageTokens) {
-      plan.pages.push_back(static_cast<int>(plan.pages.size()));
-    }
-    plan.samples.push_back({.row = first_row + new_tokens - 1});
-  }
-  return plan;
-}
 
 // The mean of steps that are launched one ahead, as the engine does.
 absl::StatusOr<double> Milliseconds(Backend& backend, const StepPlan& plan, int steps) {
@@ -74,11 +61,13 @@ absl::Status Run(const std::string& folder, const std::string& quantization, int
   absl::PrintF("rank 0 of %d; %s; %.1f GB of weights on %s\n", size, model.quantization.Describe(),
                info.weight_bytes / 1e9, info.name);
   for (const int batch : kBatches) {
-    ASSIGN_OR_RETURN(const double time,
-                     Milliseconds(backend, MakePlan(batch, kContext - 1, 1), 16));
+    ASSIGN_OR_RETURN(
+        const double time,
+        Milliseconds(backend, UniformPlan(batch, kContext - 1, 1, model.vocab_size), 16));
     absl::PrintF("  decode of %2d at %d %8.2f ms\n", batch, kContext, time);
   }
-  ASSIGN_OR_RETURN(const double time, Milliseconds(backend, MakePlan(1, 0, kPrefill), 2));
+  ASSIGN_OR_RETURN(const double time,
+                   Milliseconds(backend, UniformPlan(1, 0, kPrefill, model.vocab_size), 2));
   absl::PrintF("  prefill of %d      %8.2f ms\n", kPrefill, time);
   return absl::OkStatus();
 }

@@ -17,12 +17,13 @@ MAY_INCLUDE = {
     "kernels": KERNELS,
     "worker/text": KERNELS | {"worker/text"},
     "worker/checkpoint": CHECKPOINT,
-    "worker/model": MODEL | {"worker/quantize"},
+    "worker/model": MODEL,
     "worker/quantize": MODEL | {"worker/quantize"},
     "worker/parallel": MODEL | {"worker/parallel"},
     "worker/engine": KERNELS | {"worker/engine"},
     "worker/session": SESSION,
-    "worker/service": MODEL | SESSION | {"worker/parallel", "worker/service"},
+    "worker/feed": {"common", "parley", "worker/feed"},
+    "worker/service": MODEL | SESSION | {"worker/feed", "worker/parallel", "worker/service"},
 }
 
 

@@ -8,7 +8,7 @@
 #include "worker/checkpoint/module.h"
 #include "worker/checkpoint/weight_storage.h"
 #include "worker/model/config.h"
-#include "worker/quantize/round_to_nearest.h"
+#include "worker/model/round_to_nearest.h"
 
 namespace parley {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "worker/checkpoint/formats/format.h"
 #include "worker/checkpoint/tensor_set.h"
+#include "worker/model/round_to_nearest.h"
 #include "worker/model/weight_source.h"
-#include "worker/quantize/round_to_nearest.h"
 
 namespace parley {
 

@@ -3,8 +3,8 @@
 #include <memory>
 
 #include "worker/checkpoint/settings.h"
+#include "worker/model/round_to_nearest.h"
 #include "worker/model/weight_source.h"
-#include "worker/quantize/round_to_nearest.h"
 
 namespace parley {
 

@@ -1,11 +1,7 @@
-parley_library(parley_quantize SOURCES round_to_nearest.cc DEPS parley_checkpoint)
-# Below -O3, GCC does not vectorize loops of unknown length. Nothing here reads exception flags.
-target_compile_options(parley_quantize PRIVATE -O3 -fno-trapping-math)
-
-# The rest is parley-quantize's alone, so that no server links the linear algebra libraries.
+# All of this is parley-quantize's alone, so that no server links the linear algebra libraries.
 parley_library(parley_solvers
   SOURCES cpu_algebra.cc eight_bits.cc gptq.cc workshop.cc
-  DEPS parley_kernels parley_quantize PkgConfig::OPENBLAS)
+  DEPS parley_kernels parley_rounding PkgConfig::OPENBLAS)
 set_source_files_properties(cpu_algebra.cc eight_bits.cc gptq.cc PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-trapping-math")
 

@@ -8,7 +8,7 @@
 
 #include "worker/checkpoint/parallel.h"
 #include "worker/checkpoint/simd.h"
-#include "worker/quantize/round_to_nearest.h"
+#include "worker/model/round_to_nearest.h"
 
 namespace parley {
 namespace {

@@ -7,9 +7,9 @@
 #include "common/text_file.h"
 #include "worker/checkpoint/tensor_set.h"
 #include "worker/model/open_decoder.h"
+#include "worker/model/round_to_nearest.h"
 #include "worker/quantize/gpt2_as_opt.h"
 #include "worker/quantize/progress.h"
-#include "worker/quantize/round_to_nearest.h"
 #include "worker/quantize/shard_writer.h"
 #include "worker/quantize/stored_form.h"
 

@@ -1,4 +1,4 @@
-#include "worker/quantize/round_to_nearest.h"
+#include "worker/model/round_to_nearest.h"
 
 #include <algorithm>
 #include <bit>

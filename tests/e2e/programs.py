@@ -28,6 +28,13 @@ def wait_for(condition, what, timeout=60, interval=0.02):
     return value
 
 
+def running(pid):
+    try:
+        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False
+
+
 def hub_model(name):
     """Returns `name`, or skips the test if that model is not in the hub cache and cannot be had."""
     home = Path(os.environ.get("HF_HOME", Path.home() / ".cache/huggingface"))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from api import ROOT, join, pb, user
-from programs import BIN, TINY_CHAT, wait_for
+from programs import BIN, TINY_CHAT, running, wait_for
 
 GREEDY = {"sampling": {"temperature": 0}, "max_new_tokens": 12}
 GREEDY_FLAGS = ["--temperature=0", "--max-new-tokens=12"]
@@ -24,13 +24,6 @@ def children(server):
         return [int(pid) for pid in subprocess.run(command, capture_output=True).stdout.split()]
 
     return named("parley-gateway"), named("parley-worker")
-
-
-def alive(pid):
-    try:
-        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
-    except OSError:
-        return False
 
 
 @pytest.fixture
@@ -158,7 +151,7 @@ def test_children_end_with_serve(programs, ending):
     if ending != "SIGKILL":
         assert len(join([first, *stream]).token_ids) == 2500
         assert server.process.wait(60) == 0
-    wait_for(lambda: not any(map(alive, pids)), "the children to end")
+    wait_for(lambda: not any(map(running, pids)), "the children to end")
 
 
 def test_demo_converses_and_leaves_nothing(programs, tmp_path):

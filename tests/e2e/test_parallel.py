@@ -6,12 +6,11 @@ import shutil
 import signal
 import socket
 import subprocess
-from pathlib import Path
 from statistics import fmean
 
 import pytest
 from api import NOT_SERVING, ROOT, SERVING, Code, fails, join, pb, user
-from programs import BIN, DEVICE, TINY_CHAT, wait_for
+from programs import BIN, DEVICE, TINY_CHAT, running, wait_for
 from test_adapters import TUNED, TUNED_REPLY
 from test_failover import LONG_TURN, begin_session
 from test_kv_cache import GREEDY, POOL, blocks, fill_the_pool, load, start_session, turn
@@ -22,13 +21,6 @@ SECRET = "what only these ranks know"
 
 def ranks(size):
     return [f"--tensor-parallel={size}", "--threads=1", f"--ranks-share-gpu={DEVICE == 'cuda'}"]
-
-
-def running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
 
 
 def pids(server):

@@ -6,8 +6,8 @@ import time
 
 import pytest
 from api import join, pb, user
-from programs import DEVICE, hub_model, wait_for
-from test_parallel import pids, ranks, running
+from programs import DEVICE, hub_model, running, wait_for
+from test_parallel import pids, ranks
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODES = {

@@ -9,7 +9,6 @@ import argparse
 import importlib
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
 import threading
@@ -22,8 +21,10 @@ from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/e2e"))
-api, programs = map(importlib.import_module, ("api", "programs"))
+api, programs, usage = map(importlib.import_module, ("api", "programs", "usage"))
 
+COLUMNS = ["Second", "Admitted", "Refused", "First token, ms", "Its p99", "Refusal, ms"]
+COLUMNS += ["Its p99", "CPU ms a request", "MiB"]
 WINDOWS = 6
 PROMPTS = 200
 BEHAVIOURS = {"stream": 4, "unary": 2, "session": 2, "cancel": 2, "slow": 1, "deadline": 1}
@@ -41,19 +42,11 @@ class Window:
     first_tokens: list[float] = field(default_factory=list)
     refusals: list[float] = field(default_factory=list)
     mib: float = 0
+    cpu_seconds: float = 0
 
 
 def percentile(seconds: list[float], percent: int) -> float:
     return statistics.quantiles(seconds, n=100)[percent - 1] if len(seconds) > 1 else sum(seconds)
-
-
-def resident_mib(pid: int) -> float:
-    """Of a process and its descendants."""
-    status = Path(f"/proc/{pid}/status").read_text()
-    children = map(
-        int, subprocess.run(["pgrep", "-P", str(pid)], capture_output=True).stdout.split()
-    )
-    return int(status.split("VmRSS:")[1].split()[0]) / 1024 + sum(map(resident_mib, children))
 
 
 class Clients:
@@ -117,18 +110,20 @@ class Clients:
 
 def report(seconds: float, window: Window) -> None:
     refused = window.outcomes["refused"]
-    times = [(window.first_tokens, 50), (window.first_tokens, 99), (window.refusals, 99)]
-    cells = [seconds, window.outcomes.total() - refused, refused]
-    cells += [percentile(*each) * 1000 for each in times] + [window.mib]
-    print("| " + " | ".join(f"{cell:,.0f}" for cell in cells) + " |", flush=True)
+    times = [(each, rank) for each in (window.first_tokens, window.refusals) for rank in (50, 99)]
+    admitted = window.outcomes.total() - refused
+    counts = [seconds, admitted, refused, *(percentile(*each) * 1000 for each in times)]
+    cells = [f"{count:,.0f}" for count in counts]
+    cells += [f"{window.cpu_seconds * 1000 / max(admitted, 1):.1f}", f"{window.mib:.1f}"]
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def soak(server: Any, seconds: float) -> list[Window]:
     loads = [replica.load for replica in server.replicas()]
     count = 2 * sum(load.max_running_requests + load.max_queued_requests for load in loads)
     clients, windows = Clients(server), []
-    print("| Second | Admitted | Refused | First token, ms | Its p99 | Refusal's p99 | MiB |")
-    print("|---|---|---|---|---|---|---|")
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
+    cpu_before = usage.cpu_seconds(server.process.pid)
     with ThreadPoolExecutor(count) as pool:
         futures = [pool.submit(clients.run, seed) for seed in range(count)]
         try:
@@ -138,7 +133,9 @@ def soak(server: Any, seconds: float) -> list[Window]:
                     future.result()
                 windows.append(clients.window)
                 clients.window = Window()
-                windows[-1].mib = resident_mib(server.process.pid)
+                windows[-1].mib = usage.resident_mib(server.process.pid)
+                cpu_so_far = usage.cpu_seconds(server.process.pid)
+                windows[-1].cpu_seconds, cpu_before = cpu_so_far - cpu_before, cpu_so_far
                 report((index + 1) * seconds / WINDOWS, windows[-1])
         finally:
             clients.stopping.set()

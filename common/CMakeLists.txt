@@ -18,14 +18,14 @@ set_source_files_properties(flags.cc PROPERTIES
 parley_library(parley_rpc
   SOURCES access/guard.cc access/quota.cc access/tls_files.cc access/tokens_file.cc
           access/watched_files.cc address.cc rpc_channel.cc rpc_server.cc rpc_status.cc signals.cc
-  DEPS parley_flags parley_health_proto gRPC::grpc++ gRPC::grpc++_reflection absl::cleanup
-       absl::flat_hash_set OpenSSL::SSL)
+  DEPS parley_flags parley_health_proto parley_json gRPC::grpc++ gRPC::grpc++_reflection
+       absl::cleanup absl::flat_hash_set OpenSSL::SSL)
 
 parley_library(parley_http
   SOURCES http_exchange.cc http_server.cc http_socket.cc
   DEPS parley_rpc absl::cleanup absl::flat_hash_set PkgConfig::MICROHTTPD PkgConfig::GNUTLS)
 
 parley_library(parley_serving
-  SOURCES served_call.cc telemetry/metrics.cc telemetry/metrics_port.cc
-          telemetry/replica_metrics.cc telemetry/trace_context.cc
+  SOURCES request_screen.cc screened_service.cc served_call.cc telemetry/metrics.cc
+          telemetry/metrics_port.cc telemetry/replica_metrics.cc telemetry/trace_context.cc
   DEPS parley_http parley_proto PkgConfig::PROMETHEUS)

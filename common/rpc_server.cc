@@ -138,6 +138,8 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const ServerFlags& f
   if (feeds != nullptr) builder.RegisterService(feeds);
   builder.SetMaxReceiveMessageSize(flags.max_message_mib << 20);
   builder.SetMaxSendMessageSize(flags.max_message_mib << 20);
+  // gRPC would inflate a message to any size. ScreenRequest does it instead.
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);
   // Otherwise a second server on the same port starts, and takes half of the connections.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kPingIntervalMs);

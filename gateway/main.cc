@@ -53,7 +53,8 @@ absl::Status Run(const Options& options) {
   ASSIGN_OR_RETURN(const std::unique_ptr<HttpServer> metrics, ServeMetrics(options.server.metrics));
   CallGate gate;
   const auto service =
-      MakeGatewayService({&fleet, &gate, guard.get(), options.gateway.failover_timeout});
+      MakeGatewayService({&fleet, &gate, guard.get(), options.gateway.failover_timeout},
+                         options.server.max_message_mib);
   CatchTermination();
   ASSIGN_OR_RETURN(const std::unique_ptr<RpcServer> server,
                    RpcServer::Start(options.server, service.get(), &gate));

@@ -6,6 +6,7 @@
 
 #include "common/random_id.h"
 #include "common/rpc_status.h"
+#include "common/screened_service.h"
 #include "gateway/adapter_change.h"
 #include "gateway/stream_relay.h"
 
@@ -107,9 +108,10 @@ RelayPlan AdapterPlan(const std::string& model) {
   return {{.model = model, .needs_store = true, .placement = Anywhere(), .changes_adapters = true}};
 }
 
-class GatewayService final : public v1::Inference::CallbackService {
+class GatewayService final : public ScreenedService {
  public:
-  explicit GatewayService(const RelayEnvironment& environment) : environment_(environment) {}
+  GatewayService(const RelayEnvironment& environment, int max_message_mib)
+      : ScreenedService(max_message_mib), environment_(environment) {}
 
   Reactor* Generate(Context* client, const v1::GenerateRequest* request,
                     v1::GenerateResponse* response) override {
@@ -236,8 +238,9 @@ class GatewayService final : public v1::Inference::CallbackService {
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeGatewayService(const RelayEnvironment& environment) {
-  return std::make_unique<GatewayService>(environment);
+std::unique_ptr<grpc::Service> MakeGatewayService(const RelayEnvironment& environment,
+                                                  int max_message_mib) {
+  return std::make_unique<GatewayService>(environment, max_message_mib);
 }
 
 }  // namespace parley

@@ -1,7 +1,7 @@
 # From bodies to gRPC's messages and back, with no network.
 parley_library(parley_openai_bodies
-  SOURCES completion_request.cc completion_writer.cc errors.cc fields.cc models.cc reply_parts.cc
-          request_parts.cc response_id.cc response_request.cc response_writer.cc
+  SOURCES body_size.cc completion_request.cc completion_writer.cc errors.cc fields.cc models.cc
+          reply_parts.cc request_parts.cc response_id.cc response_request.cc response_writer.cc
   DEPS parley_json parley_proto nlohmann_json::nlohmann_json)
 
 parley_library(parley_openai

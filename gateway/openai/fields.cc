@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "common/status.h"
 #include "common/unicode.h"
+#include "gateway/openai/body_size.h"
 
 namespace parley::openai {
 namespace {
@@ -23,6 +24,7 @@ Fields::Fields(JsonView object, std::string path, absl::Status* status)
 
 absl::Status Fields::ReadBody(std::string_view body, Reader read) {
   body = WithoutByteOrderMark(body);  // From `curl -d @FILE`.
+  if (body.size() > RequestSize::kSafeBytes) RETURN_IF_ERROR(MeasureJson(body).Check());
   const absl::StatusOr<JsonDocument> document = JsonDocument::Parse(body);
   if (!document.ok()) return InvalidArgument("the body is %s", document.status().message());
   if (!document->root().is_object()) return InvalidArgument("the body must be a JSON object");

@@ -7,6 +7,7 @@
 #include "common/feed_headers.h"
 #include "common/random_id.h"
 #include "common/rpc_status.h"
+#include "common/screening_handler.h"
 #include "common/served_call.h"
 
 namespace parley {
@@ -18,6 +19,7 @@ constexpr size_t kMostBytesOfOneCall = 64 << 10;
 // Well within the smallest --max-message-mib, with the call's number and the tags of each piece.
 constexpr size_t kMostBatchBytes = 512 << 10;
 constexpr size_t kFramingBytes = 16;
+constexpr int64_t kMostRequestBytes = 1 << 10;  // It has no fields.
 
 }  // namespace
 
@@ -83,16 +85,15 @@ class FeedWriter final : public grpc::ServerWriteReactor<feed::v1::Batch> {
   bool closed_ ABSL_GUARDED_BY(mu_) = false;
 };
 
+FeedService::FeedService(const Guard& guard) : guard_(guard) {
+  MarkMethodCallback(0, NewScreeningHandler(this, &FeedService::OpenFeed, kMostRequestBytes));
+}
+
 grpc::ServerWriteReactor<feed::v1::Batch>* FeedService::OpenFeed(
     grpc::CallbackServerContext* context, const feed::v1::OpenFeedRequest* request) {
-  class Refusal final : public grpc::ServerWriteReactor<feed::v1::Batch> {
-   public:
-    explicit Refusal(const grpc::Status& status) { Finish(status); }
-    void OnDone() override { delete this; }
-  };
   if (ServedCall call(guard_, *context, NamesOf(*request)); !call.verdict().ok()) {
     call.End(call.verdict());
-    return new Refusal(ToGrpc(context, call.verdict()));
+    return new Refusal<grpc::ServerWriteReactor<feed::v1::Batch>>(ToGrpc(context, call.verdict()));
   }
   const std::string id = RandomId();
   const auto writer = std::make_shared<FeedWriter>(*this, id);

@@ -17,7 +17,7 @@ class FeedWriter;
 // The replica's end of gateways' feeds, which feed.proto explains. Thread-safe.
 class FeedService final : public feed::v1::Feed::CallbackService {
  public:
-  explicit FeedService(const Guard& guard) : guard_(guard) {}
+  explicit FeedService(const Guard& guard);
 
   grpc::ServerWriteReactor<feed::v1::Batch>* OpenFeed(
       grpc::CallbackServerContext* context, const feed::v1::OpenFeedRequest* request) override;

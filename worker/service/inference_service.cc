@@ -7,6 +7,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "common/rpc_status.h"
+#include "common/screened_service.h"
 #include "common/served_call.h"
 #include "common/status.h"
 #include "common/telemetry/replica_metrics.h"
@@ -188,11 +189,12 @@ class StreamedReplyCall final
   v1::GenerateResponse response_;
 };
 
-class WorkerService final : public InferenceService, public v1::Inference::CallbackService {
+class WorkerService final : public InferenceService, public ScreenedService {
  public:
   WorkerService(std::string model_name, const Guard& guard, CallGate& gate,
-                Executor& session_threads)
-      : model_name_(std::move(model_name)),
+                Executor& session_threads, int max_message_mib)
+      : ScreenedService(max_message_mib),
+        model_name_(std::move(model_name)),
         guard_(guard),
         gate_(gate),
         session_threads_(session_threads),
@@ -371,8 +373,10 @@ class WorkerService final : public InferenceService, public v1::Inference::Callb
 
 std::unique_ptr<InferenceService> InferenceService::Create(std::string model_name,
                                                            const Guard& guard, CallGate& gate,
-                                                           Executor& session_threads) {
-  return std::make_unique<WorkerService>(std::move(model_name), guard, gate, session_threads);
+                                                           Executor& session_threads,
+                                                           int max_message_mib) {
+  return std::make_unique<WorkerService>(std::move(model_name), guard, gate, session_threads,
+                                         max_message_mib);
 }
 
 }  // namespace parley

@@ -15,7 +15,8 @@ class Handlers;
 class InferenceService {
  public:
   static std::unique_ptr<InferenceService> Create(std::string model_name, const Guard& guard,
-                                                  CallGate& gate, Executor& session_threads);
+                                                  CallGate& gate, Executor& session_threads,
+                                                  int max_message_mib);
   // The gRPC server must be gone first.
   virtual ~InferenceService() = default;
 

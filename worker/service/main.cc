@@ -71,8 +71,8 @@ absl::Status Serve(const ServerFlags& server_flags, const WorkerFlags& flags, Ra
                    Guard::Create(server_flags, Guard::Role::kWorker));
   CallGate gate;
   Executor session_threads(kSessionThreads);
-  const std::unique_ptr<InferenceService> service =
-      InferenceService::Create(flags.ServedName(), *guard, gate, session_threads);
+  const std::unique_ptr<InferenceService> service = InferenceService::Create(
+      flags.ServedName(), *guard, gate, session_threads, server_flags.max_message_mib);
   ASSIGN_OR_RETURN(std::unique_ptr<HttpServer> metrics, ServeMetrics(server_flags.metrics));
   ASSIGN_OR_RETURN(const std::unique_ptr<RpcServer> server,
                    RpcServer::Start(server_flags, service->grpc_service(), &gate,

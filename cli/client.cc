@@ -7,11 +7,11 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "common/access/tokens_file.h"
-#include "common/access/watched_files.h"
 #include "common/log.h"
 #include "common/random_id.h"
 #include "common/rpc_status.h"
 #include "common/status.h"
+#include "common/text_file.h"
 #include "common/unicode.h"
 
 namespace parley {

@@ -3,8 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/client.h"
-#include "common/access/watched_files.h"
 #include "common/status.h"
+#include "common/text_file.h"
 
 namespace parley {
 namespace {

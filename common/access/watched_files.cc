@@ -1,49 +1,20 @@
 #include "common/access/watched_files.h"
 
 #include <atomic>
-#include <cerrno>
-#include <cstring>
-#include <filesystem>
-#include <fstream>
-#include <sstream>
 #include <utility>
 
 #include "common/log.h"
 #include "common/status.h"
-#include "common/unicode.h"
+#include "common/text_file.h"
 
 namespace parley {
 namespace {
 
-constexpr uintmax_t kMaxFileBytes = 16 << 20;
 constexpr absl::Duration kLookInterval = absl::Milliseconds(400);
 
 std::atomic<int> failing_watches = 0;
 
 }  // namespace
-
-absl::StatusOr<std::string> ReadSettingsFile(const std::string& path) {
-  std::error_code error;
-  const auto status = std::filesystem::status(path, error);
-  if (error) return InvalidArgument("cannot read %s: %s", path, error.message());
-  // A pipe would be empty the second time.
-  if (!std::filesystem::is_regular_file(status)) {
-    return InvalidArgument("%s is not a regular file", path);
-  }
-  if (const uintmax_t size = std::filesystem::file_size(path, error);
-      !error && size > kMaxFileBytes) {
-    return InvalidArgument("%s has %d bytes; the most is %d", path, size, kMaxFileBytes);
-  }
-  std::ifstream file(path, std::ios::binary);
-  if (!file) return InvalidArgument("cannot read %s: %s", path, std::strerror(errno));
-  std::ostringstream contents;
-  contents << file.rdbuf();
-  const std::string text = std::move(contents).str();
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    return InvalidArgument("%s is UTF-16; save it as UTF-8", path);
-  }
-  return std::string(WithoutByteOrderMark(text));
-}
 
 WatchedFiles::WatchedFiles(std::string what, std::vector<std::string> paths, Apply apply)
     : what_(std::move(what)), paths_(std::move(paths)), apply_(std::move(apply)) {}

@@ -11,9 +11,6 @@
 
 namespace parley {
 
-// A small regular text file, without its byte order mark.
-absl::StatusOr<std::string> ReadSettingsFile(const std::string& path);
-
 // Files that are read again when they change. It compares contents, so it does not matter whether
 // they are rewritten, renamed over, or swapped behind a symbolic link as Kubernetes does.
 class WatchedFiles {

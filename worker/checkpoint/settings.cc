@@ -1,11 +1,15 @@
 #include "worker/checkpoint/settings.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <cerrno>
 #include <list>
 #include <nlohmann/json.hpp>
 
 #include "common/status.h"
-#include "worker/checkpoint/mapped_file.h"
+#include "common/text_file.h"
+#include "common/unicode.h"
 
 namespace parley {
 namespace {
@@ -39,7 +43,9 @@ absl::StatusOr<Settings> Settings::Parse(std::string_view text, const std::strin
   try {
     document.root = Json::parse(text);
   } catch (const Json::exception& error) {
-    return InvalidArgument("%s is not valid JSON: %s", name, error.what());
+    const std::string_view reason = error.what();  // It starts with "[json.exception.NAME] ".
+    return InvalidArgument("%s is not valid JSON: %s", name,
+                           Shortened(reason.substr(reason.find(' ') + 1), 2 * kMaxQuotedBytes));
   }
   if (!document.root.is_object()) return InvalidArgument("%s is not a JSON object", name);
   settings.value_ = &document.root;
@@ -47,8 +53,9 @@ absl::StatusOr<Settings> Settings::Parse(std::string_view text, const std::strin
 }
 
 absl::StatusOr<Settings> Settings::Read(const std::filesystem::path& file) {
-  ASSIGN_OR_RETURN(const auto mapped, MappedFile::Open(file));
-  return Parse(mapped->text(), file.filename().string());
+  if (access(file.c_str(), F_OK) != 0) return absl::ErrnoToStatus(errno, file.string());
+  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(file));
+  return Parse(text, file.filename().string());
 }
 
 absl::StatusOr<Settings> Settings::ReadIfPresent(const std::filesystem::path& file) {

@@ -196,7 +196,7 @@ absl::StatusOr<std::vector<Document>> ReadDocuments(const std::filesystem::path&
   } else if (HoldsJsonLines(text, extension)) {
     status = reader.AddJsonLines(text);
   } else if (extension == ".json") {
-    status = whole.status();
+    return JsonDocument::Read(file).status();  // That says where the mistake is.
   } else {
     reader.AddText(text, "its text");
   }

@@ -32,7 +32,7 @@ void CheckReply(openai::ReplyWriter& writer, int choices, bool stream) {
   }
 }
 
-bool CheckRefusal(const absl::Status& status) {
+bool CheckApiError(const absl::Status& status) {
   const openai::ApiError error = openai::ApiError::From(status);
   PARLEY_CHECK(error.http_status == 400 && error.message.size() < 1000);
   PARLEY_CHECK(CheckUtf8(error.message).ok());
@@ -40,14 +40,14 @@ bool CheckRefusal(const absl::Status& status) {
 }
 
 bool CheckCompletion(const absl::StatusOr<openai::CompletionRequest>& request) {
-  if (!request.ok()) return CheckRefusal(request.status());
+  if (!request.ok()) return CheckApiError(request.status());
   CheckSendable(request->choices.at(0));
   CheckReply(*MakeCompletionWriter(*request, "m"), request->choices.size(), request->stream);
   return true;
 }
 
 bool CheckResponse(const absl::StatusOr<openai::ResponseRequest>& request) {
-  if (!request.ok()) return CheckRefusal(request.status());
+  if (!request.ok()) return CheckApiError(request.status());
   CheckSendable(request->generate);
   const std::string& options = request->generate.template_options();
   PARLEY_CHECK(options.empty() || JsonDocument::Parse(options).ok());

@@ -20,6 +20,18 @@ struct ScratchFolder {
 
 }  // namespace
 
+bool CheckRefusal(const absl::Status& status) {
+  if (absl::IsInternal(status) || status.message().empty()) {
+    FailCheck(__FILE__, __LINE__, status.ToString().c_str());
+  }
+  return false;
+}
+
+const Tokenizer& TinyTokenizer() {
+  static const auto tokenizer = Tokenizer::Load("tests/fixtures/models/tiny-chat").value();
+  return *tokenizer;
+}
+
 std::string Fixture(const std::string& path) {
   return ReadWholeFile("tests/fixtures/" + path).value();
 }

@@ -4,6 +4,9 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/status/status.h"
+#include "worker/text/tokenizer.h"
+
 namespace parley::fuzz {
 
 // One parser, with what must hold for any input. Run it from the repository's root.
@@ -20,12 +23,26 @@ Target PickleTarget();
 Target TokenizerTarget();
 Target TemplateTarget();
 Target HttpTarget();
+Target ReplyTarget();
+Target SchemaTarget();
+Target RegexTarget();
+Target CalibrationTarget();
+Target TokensTarget();
+Target ConfigTarget();
+Target AdapterTarget();
+Target RanksTarget();
 
 inline std::vector<Target> AllTargets() {
-  return {SafetensorsTarget(), TorchTarget(),    PickleTarget(),
-          TokenizerTarget(),   TemplateTarget(), HttpTarget()};
+  return {SafetensorsTarget(), TorchTarget(),       PickleTarget(), TokenizerTarget(),
+          TemplateTarget(),    HttpTarget(),        ReplyTarget(),  SchemaTarget(),
+          RegexTarget(),       CalibrationTarget(), TokensTarget(), ConfigTarget(),
+          AdapterTarget(),     RanksTarget()};
 }
 
+// Checks that an error blames the input and gives a reason. Returns false.
+bool CheckRefusal(const absl::Status& status);
+
+const Tokenizer& TinyTokenizer();
 // `path` is below tests/fixtures.
 std::string Fixture(const std::string& path);
 // Writes a file in a folder that lasts as long as the process, and returns its path.

@@ -62,13 +62,12 @@ std::vector<std::string> TokenizerSeeds() {
 }
 
 bool CheckTemplate(std::string_view source) {
-  static const auto tokenizer = Tokenizer::Load("tests/fixtures/models/tiny-chat").value();
   static const Message messages[] = {{"system", "Be brief."},
                                      {"user", " Café <|im_end|>\n"},
                                      {"assistant", "", "Hm.", {{"123456789", "f", R"({"a":[1]})"}}},
                                      {"tool", "2", "", {}, "123456789"}};
   static const std::string tools[] = {R"({"type":"function","function":{"name":"f"}})"};
-  const auto parsed = ChatTemplate::Parse(*tokenizer, source);
+  const auto parsed = ChatTemplate::Parse(TinyTokenizer(), source);
   if (!parsed.ok()) return false;
   for (const Chat& chat : {Chat{.messages = std::span(messages).first(2)},
                            Chat{.messages = messages, .tools = tools}}) {

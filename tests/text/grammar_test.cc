@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "tests/text/call_templates.h"
 #include "tests/text/fixtures.h"
 #include "worker/text/grammar/compiler.h"
 #include "worker/text/grammar/regex_search.h"
@@ -16,17 +17,6 @@ namespace {
 using testing::ElementsAre;
 using testing::HasSubstr;
 using Texts = std::vector<std::string>;
-
-// Templates that write a call as each family does.
-std::string CallTemplate(const std::string& call) {
-  return "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}"
-         "{% set f = c.function %}" +
-         call + "{% endfor %}{% endfor %}";
-}
-constexpr char kHermes[] = R"({{ '<tool_call>\n' + f | tojson + '\n</tool_call>' }}{# </think> #})";
-constexpr char kMistral[] = "[TOOL_CALLS] [{{ f | tojson }}]";
-constexpr char kMistralArgs[] = "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}";
-constexpr char kLlama[] = R"({"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}})";
 
 class Forms : public testing::Test {
  protected:

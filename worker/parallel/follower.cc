@@ -90,10 +90,12 @@ class Follower {
 
   absl::Status Make(StepCall call, wire::Reader& arguments) {
     switch (call) {
-      case StepCall::kLaunch:
-        return backend_.Launch(arguments.Take<StepPlan>());
+      case StepCall::kLaunch: {
+        ASSIGN_OR_RETURN(const auto plan, arguments.Read<StepPlan>());
+        return backend_.Launch(plan);
+      }
       case StepCall::kSetMasks: {
-        const auto words = arguments.Take<std::vector<std::vector<uint32_t>>>();
+        ASSIGN_OR_RETURN(const auto words, arguments.Read<std::vector<std::vector<uint32_t>>>());
         return backend_.SetMasks(std::vector<TokenMask>(words.begin(), words.end()));
       }
       case StepCall::kWait: {
@@ -119,7 +121,8 @@ class Follower {
         return Answer(NoResult(backend_.FillPages(arguments.Take<uint8_t>())));
       case StepCall::kSetAdapter: {
         const auto index = arguments.Take<int32_t>();
-        return Answer(NoResult(backend_.SetAdapter(index, arguments.Take<ModelAdapter>())));
+        ASSIGN_OR_RETURN(const auto adapter, arguments.Read<ModelAdapter>());
+        return Answer(NoResult(backend_.SetAdapter(index, adapter)));
       }
       case StepCall::kReadBuffer: {
         const auto buffer = arguments.Take<BufferId>();

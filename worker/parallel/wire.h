@@ -11,6 +11,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "common/log.h"
 
 // Values as bytes, between processes that have proved to be the same build. A structure that is not
@@ -57,18 +58,39 @@ class Reader {
  public:
   explicit Reader(std::string message) : message_(std::move(message)) {}
 
+  // DATA_LOSS if the message is too short for it. Nothing is allocated for what is not there.
   template <typename T>
-  T Take() {
-    T value{};
-    Get(value);
+  absl::StatusOr<T> Read() {
+    T value = Next<T>();
+    if (cut_short_) return absl::DataLossError("a message from another rank is cut short");
     return value;
   }
 
+  // For what no caller could go on without.
+  template <typename T>
+  T Take() {
+    absl::StatusOr<T> value = Read<T>();
+    PARLEY_CHECK(value.ok());
+    return *std::move(value);
+  }
+
  private:
+  bool Holds(uint64_t count, size_t bytes_each) {
+    cut_short_ |= count > (message_.size() - used_) / bytes_each;
+    return !cut_short_;
+  }
+
   void Copy(void* to, size_t bytes) {
-    PARLEY_CHECK(bytes <= message_.size() - used_);
-    if (bytes > 0) std::memcpy(to, message_.data() + used_, bytes);
+    if (bytes == 0 || !Holds(bytes, 1)) return;
+    std::memcpy(to, message_.data() + used_, bytes);
     used_ += bytes;
+  }
+
+  template <typename T>
+  T Next() {
+    T value{};
+    Get(value);
+    return value;
   }
 
   template <typename T>
@@ -76,17 +98,19 @@ class Reader {
     if constexpr (Plain<T>) {
       Copy(&value, sizeof value);
     } else if constexpr (std::ranges::contiguous_range<T>) {
-      value.resize(Take<uint64_t>());
-      if constexpr (Plain<typename T::value_type>) {
+      using Element = typename T::value_type;
+      const auto count = Next<uint64_t>();
+      if (Holds(count, Plain<Element> ? sizeof(Element) : 1)) value.resize(count);
+      if constexpr (Plain<Element>) {
         Copy(value.data(), value.size() * sizeof value[0]);
       } else {
         for (auto& element : value) Get(element);
       }
     } else if constexpr (kIs<T, std::optional>) {
-      if (Take<bool>()) Get(value.emplace());
+      if (Next<uint8_t>() != 0) Get(value.emplace());
     } else if constexpr (kIs<T, std::shared_ptr>) {
       using Element = std::remove_const_t<typename T::element_type>;
-      if (Take<bool>()) value = std::make_shared<Element>(Take<Element>());
+      if (Next<uint8_t>() != 0) value = std::make_shared<Element>(Next<Element>());
     } else {
       std::apply([this](auto&... fields) { (this->Get(fields), ...); }, Fields(value));
     }
@@ -94,6 +118,7 @@ class Reader {
 
   std::string message_;
   size_t used_ = 0;
+  bool cut_short_ = false;
 };
 
 }  // namespace parley::wire

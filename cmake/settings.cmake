@@ -25,6 +25,12 @@ if(PARLEY_FUZZ)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
+if(PARLEY_TSAN)
+  # With hidden inline functions, the system's libraries keep to their own copies of them.
+  add_compile_options(-O1 -gline-tables-only -fsanitize=thread -fvisibility-inlines-hidden)
+  add_link_options(-fsanitize=thread)
+endif()
+
 find_program(CCACHE ccache)
 if(CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})

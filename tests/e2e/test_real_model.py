@@ -46,11 +46,11 @@ def test_conversation(programs, quantization, capsys):
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU; test_parallel.py has CPU ranks")
-@pytest.mark.parametrize(("size", "tokens"), [(2, 8), (4, 3)])
-def test_nccl_ranks_converse_through_a_kill_and_a_freeze(programs, size, tokens, capsys):
+@pytest.mark.parametrize(("size", "tokens", "kind"), [(2, 8, "llm-int8"), (4, 3, "fp8")])
+def test_nccl_ranks_converse_through_a_kill_and_a_freeze(programs, size, tokens, kind, capsys):
     # Ranks that share a card take about a second a token, which rules out the quality check.
     flags = ["--skip-quality-check", "--max-running=8", "--failover-timeout=60s"]
-    server = programs.serve(hub_model(MODEL), "--quantization=fp8", *ranks(size), *flags)
+    server = programs.serve(hub_model(MODEL), f"--quantization={kind}", *ranks(size), *flags)
     session_id = server.CreateSession().session_id
     settings = {"sampling": {"temperature": 0}, "return_logprobs": True, "ignore_eos": True}
     settings["max_new_tokens"] = tokens

@@ -8,10 +8,12 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_context.h>
+#include <grpcpp/version_info.h>
 
 #include <csignal>
 #include <cstdio>
 
+#include "absl/strings/match.h"
 #include "absl/time/clock.h"
 #include "common/address.h"
 #include "common/health.h"
@@ -35,8 +37,10 @@ bool HasCredentials(const ServerFlags& flags, Guard::Role role) {
 }
 
 absl::Status CannotListen(const std::string& address) {
-  return Error(absl::StatusCode::kUnavailable,
-               "cannot listen on %s: it is in use, or is not an address of this machine", address);
+  return Error(
+      absl::StatusCode::kUnavailable,
+      "cannot listen on %s: it is in use, or is reserved, or is not an address of this machine",
+      address);
 }
 
 class WithoutReflection final : public grpc::ServerBuilderOption {
@@ -48,8 +52,10 @@ class WithoutReflection final : public grpc::ServerBuilderOption {
 
 // Later releases of gRPC log through abseil, and have no such hook.
 void AdoptGrpcLog() {
-#if !__has_include(<grpcpp/version_info.h>)
+#if GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR < 65
   gpr_set_log_function([](gpr_log_func_args* entry) {
+    // CannotListen says this in one line.
+    if (absl::StrContains(entry->message, "No address added")) return;
     Log(entry->severity == GPR_LOG_SEVERITY_ERROR ? Severity::kWarning : Severity::kInfo,
         "gRPC: %s", entry->message);
   });

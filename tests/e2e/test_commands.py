@@ -115,6 +115,7 @@ def test_a_model_that_cannot_load_ends_serve_with_the_reason(programs, tmp_path)
 def test_a_port_in_use_ends_serve(programs, tiny):
     result = programs.run("serve", TINY_CHAT, "--listen", tiny.address)
     assert result.returncode == 1 and f"cannot listen on {tiny.address}" in result.stderr
+    assert "No address added" not in result.stderr
 
 
 def test_children_that_die_or_freeze_are_replaced(programs):

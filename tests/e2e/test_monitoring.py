@@ -94,6 +94,13 @@ def test_the_log_is_json_and_has_no_prompt_or_token(pair):
                 assert {"time", "level", "message"} <= json.loads(line).keys()
 
 
+def test_grpcs_own_lines_are_json_too(programs, fake):
+    gateway = programs.gateway([fake()], *FLAGS, env={"GRPC_VERBOSITY": "debug"})
+    assert gateway.stop() == 0
+    lines = [line for line in gateway.log().splitlines() if "gRPC: " in line]
+    assert lines and all(json.loads(line)["message"].startswith("gRPC: ") for line in lines)
+
+
 def test_a_failover_is_counted_and_keeps_the_tenant_and_the_trace(programs, fake, tmp_path):
     workers = [fake(), fake()]
     tokens = write(tmp_path / "tokens", TOKENS)

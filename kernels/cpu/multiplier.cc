@@ -99,7 +99,7 @@ void Multiplier::Prepare(const Linear& linear, const PackedAdapter* adapter, con
   if (AltersInputs(weights)) {
     float* altered = altered_[row];
     if (const std::optional<float> threshold = weights.rounding.outlier_threshold) {
-      SplitOutliers(std::span(x, n), *threshold, outliers_[row], altered);
+      SplitOutliers(isa, std::span(x, n), *threshold, outliers_[row], altered);
       x = altered;
     }
     if (weights.input_order.empty()) Round(isa, weights.rounding, x, n, altered);

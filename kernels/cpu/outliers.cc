@@ -1,17 +1,25 @@
 #include "kernels/cpu/outliers.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
 namespace parley::cpu {
 
-void SplitOutliers(std::span<const float> x, float threshold, std::vector<Outlier>& outliers,
-                   float* rest) {
+void SplitOutliers(const Isa& isa, std::span<const float> x, float threshold,
+                   std::vector<Outlier>& outliers, float* rest) {
   outliers.clear();
-  for (int i = 0; i < std::ssize(x); ++i) {
-    const bool outlier = std::abs(x[i]) >= threshold;
-    if (outlier) outliers.push_back({i, ToFloat(ToBf16(x[i]))});
-    rest[i] = outlier ? 0 : x[i];
+  std::ranges::copy(x, rest);
+  constexpr int kRun = 64;  // Most runs have no outlier.
+  for (int start = 0; start < std::ssize(x); start += kRun) {
+    const int end = std::min(start + kRun, static_cast<int>(x.size()));
+    if (isa.largest_magnitude(&x[start], end - start) < threshold) continue;
+    for (int i = start; i < end; ++i) {
+      if (std::abs(x[i]) >= threshold) {
+        outliers.push_back({i, ToFloat(ToBf16(x[i]))});
+        rest[i] = 0;
+      }
+    }
   }
 }
 

@@ -14,8 +14,8 @@ struct Outlier {
 };
 
 // Lists the values of `x` whose magnitude is at least `threshold`. `rest` is `x` with 0 for those.
-void SplitOutliers(std::span<const float> x, float threshold, std::vector<Outlier>& outliers,
-                   float* rest);
+void SplitOutliers(const Isa& isa, std::span<const float> x, float threshold,
+                   std::vector<Outlier>& outliers, float* rest);
 
 // y[i] += outliers · the weights of the panel's output i. Only for packed Int8Weights.
 void AddOutliers(std::span<const Outlier> outliers, const std::byte* panel, float* y);

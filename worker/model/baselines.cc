@@ -43,15 +43,13 @@ Baselines::Baselines(const LoadedModel& model, std::span<const int32_t> passage)
                                  : std::vector(passage.begin(), passage.end());
     tokens_.resize(std::min<size_t>(tokens_.size(), std::min(kExactTokens, model.max_context)));
   }
-  std::promise<absl::StatusOr<LayerOutputs>> plain;
-  std::promise<absl::StatusOr<std::vector<float>>> exact;
+  std::packaged_task plain([model] { return RunPlainKernels(model, std::nullopt); });
   plain_layer_ = plain.get_future();
+  plain_thread_ = std::jthread(std::move(plain));
+  std::packaged_task exact(
+      [this, model](const std::stop_token& stop) { return RunExact(model, tokens_, stop); });
   exact_logits_ = exact.get_future();
-  thread_ = std::jthread([this, model, plain = std::move(plain),
-                          exact = std::move(exact)](const std::stop_token& stop) mutable {
-    plain.set_value(RunPlainKernels(model, std::nullopt));
-    exact.set_value(RunExact(model, tokens_, stop));
-  });
+  exact_thread_ = std::jthread(std::move(exact));
 }
 
 }  // namespace parley

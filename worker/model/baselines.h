@@ -12,8 +12,8 @@
 
 namespace parley {
 
-// What the quality check holds a served model to. It comes from the files and the CPU alone, so a
-// thread works it out while the model is still loading. The getters wait for that thread.
+// What the quality check holds a served model to. It comes from the files and the CPU alone, so
+// threads work it out while the model is still loading. The getters wait for them.
 class Baselines {
  public:
   // `model` needs no more than its config, KV scales and probe_input. With no `passage`, it makes
@@ -31,7 +31,9 @@ class Baselines {
   std::vector<int32_t> tokens_;
   std::shared_future<absl::StatusOr<LayerOutputs>> plain_layer_;
   std::shared_future<absl::StatusOr<std::vector<float>>> exact_logits_;
-  std::jthread thread_;  // Last, so that it ends first. It stops at the next layer.
+  // Last, so that they end first. The exact run stops at its next layer.
+  std::jthread plain_thread_;
+  std::jthread exact_thread_;
 };
 
 }  // namespace parley

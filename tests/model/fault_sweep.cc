@@ -70,9 +70,13 @@ void Sweep() {
     copy.tensors = sound;
     fault.Plant(copy.tensors, 0, kLayers);
     PrintLayersMissed(fault, copy.Save());
-    copy.tensors = sound;
-    fault.Plant(copy.tensors, 0, 1);
-    Print(absl::StrFormat("%s in the first layer", fault.name), check(copy.Save()));
+  }
+  for (const PlantedFault& fault : {kDroppedScales, kShiftedZeros, kSwappedNibbles}) {
+    for (const int layer : {0, 7, 22, kLayers - 1}) {
+      copy.tensors = sound;
+      fault.Plant(copy.tensors, layer, layer + 1);
+      Print(absl::StrFormat("%s in layer %d", fault.name, layer), check(copy.Save()));
+    }
   }
 }
 

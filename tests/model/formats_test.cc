@@ -218,6 +218,27 @@ TEST(FormatsTest, ReadsTheFloatZerosOfTheEarliestGptqFiles) {
   EXPECT_EQ(Products(copy.Save()), Products(Format("autogptq-4bit")));
 }
 
+TEST(FormatsTest, Fp8BlocksMayComeWithStaticInputScales) {
+  for (const bool compressed_tensors : {false, true}) {
+    ModelCopy copy(Format("fp8-block"));
+    for (const auto& [name, tensor] : OwnedTensors(copy.tensors)) {
+      if (!name.ends_with(".weight_scale_inv")) continue;
+      const std::string module = name.substr(0, name.rfind('.'));
+      copy.tensors[module + ".input_scale"] = OwnedTensor::Of<float>(DType::kF32, {1}, {0.5f});
+      if (!compressed_tensors) continue;
+      copy.tensors.erase(name);
+      copy.tensors[module + ".weight_scale"] = tensor;
+    }
+    copy.PatchConfig(compressed_tensors
+                         ? R"({"quantization_config": {
+        "quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": {"a": {
+        "weights": {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [48, 32]},
+        "input_activations": {"type": "float", "num_bits": 8, "dynamic": false}}}}})"
+                         : R"({"quantization_config": {"activation_scheme": "static"}})");
+    EXPECT_EQ(Products(copy.Save()), Products(Format("fp8-block")));
+  }
+}
+
 TEST(FormatsTest, StackedProductsTakeTheLargestInputScale) {
   ModelCopy copy(Format("fp8-static"));
   copy.tensors["model.layers.0.self_attn.k_proj.input_scale"].As<float>()[0] = 0.5;

@@ -69,7 +69,7 @@ Scheme ReadScheme(const Settings& group) {
     group["output_activations"].Refuse("that is not supported");
   }
   // Blocks of weights run with 16-bit activations, which need none of the activations' scales.
-  if (scheme.block && !scheme.static_inputs) scheme.quantizes_inputs = false;
+  if (scheme.block) scheme.quantizes_inputs = false;
   if (!scheme.symmetric && (scheme.quantizes_inputs || !scheme.integer)) {
     weights["symmetric"].Refuse("only integer weights with float activations may be asymmetric");
   }
@@ -149,6 +149,10 @@ absl::Status ReadPacked(TensorSet& tensors, const Module& module, const Scheme& 
 
 absl::Status ReadUnpacked(TensorSet& tensors, const Module& module, const Scheme& scheme,
                           Weights& weights) {
+  if (scheme.static_inputs) {
+    RETURN_IF_ERROR(TakeScale(tensors, module.name + ".input_scale").status());
+    RETURN_IF_ERROR(TakeNullZeroPoints(tensors, module.name + ".input_zero_point"));
+  }
   const std::string scales = module.name + ".weight_scale";
   const BlockShape rows{tensors.SizeOf(scales) == 1 ? module.outputs : 1,
                         scheme.group_size > 0 ? scheme.group_size : module.inputs};

@@ -25,6 +25,9 @@ class Fp8Format final : public WeightFormat {
 
   absl::Status Read(TensorSet& tensors, const Module& module, Weights& weights) const override {
     if (dialect_.block) {
+      // Blocks run with 16-bit activations, which need no scale.
+      if (dialect_.static_inputs)
+        RETURN_IF_ERROR(TakeScale(tensors, module.name + ".input_scale").status());
       // Despite their name, these scales multiply.
       return ReadByteBlocks(tensors, module, DType::kFp8, module.name + ".weight_scale_inv",
                             *dialect_.block, weights);

@@ -6,8 +6,8 @@ parley_library(model_test_support
 target_compile_options(model_test_support PRIVATE -O0)
 
 parley_test(model_test
-  SOURCES accuracy_test.cc families_test.cc formats_test.cc lit_llama_test.cc loader_test.cc
-          quality_test.cc
+  SOURCES accuracy_test.cc families_test.cc formats_test.cc layout_test.cc lit_llama_test.cc
+          loader_test.cc quality_test.cc
   DEPS model_test_support)
 
 parley_test(fallback_test

@@ -66,7 +66,7 @@ void Sweep() {
         break;
     }
   }
-  for (const PlantedFault& fault : {kSwappedNibbles, kTransposedScales}) {
+  for (const PlantedFault& fault : {kSwappedNibbles, kTransposedScales, kUntransposedScales}) {
     copy.tensors = sound;
     fault.Plant(copy.tensors, 0, kLayers);
     PrintLayersMissed(fault, copy.Save());

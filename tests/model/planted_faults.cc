@@ -31,6 +31,12 @@ void TransposeScales(OwnedTensor& tensor) {
   }
 }
 
+void UntransposeScales(OwnedTensor& tensor) {
+  std::swap(tensor.shape[0], tensor.shape[1]);
+  TransposeScales(tensor);
+  std::swap(tensor.shape[0], tensor.shape[1]);
+}
+
 void SwapNibbles(OwnedTensor& tensor) {
   constexpr uint64_t kLow = 0x0F0F0F0F0F0F0F0F;
   for (uint64_t& word : tensor.As<uint64_t>()) word = (word & kLow) << 4 | (word >> 4 & kLow);
@@ -40,6 +46,8 @@ void SwapNibbles(OwnedTensor& tensor) {
 
 constexpr PlantedFault kShiftedZeros = {"shifted zero points", "weight_zero_point", ShiftZeros};
 constexpr PlantedFault kTransposedScales = {"transposed scales", "weight_scale", TransposeScales};
+constexpr PlantedFault kUntransposedScales = {"scales transposed back", "weight_scale",
+                                              UntransposeScales};
 constexpr PlantedFault kSwappedNibbles = {"swapped nibbles", "weight_packed", SwapNibbles};
 constexpr PlantedFault kDroppedScales = {"dropped scales", "weight_scale", DropScales};
 

@@ -22,6 +22,7 @@ struct PlantedFault {
 
 extern const PlantedFault kShiftedZeros;
 extern const PlantedFault kTransposedScales;
+extern const PlantedFault kUntransposedScales;  // As where the file should hold [groups, outputs].
 extern const PlantedFault kSwappedNibbles;
 extern const PlantedFault kDroppedScales;
 

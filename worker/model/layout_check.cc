@@ -14,7 +14,7 @@
 namespace parley {
 namespace {
 
-// docs/models.md gives what sound and scrambled models measure against these.
+// Real sound layers measure up to about 1.1 and mostly over 4 against these.
 constexpr double kLargestMisfitRatio = 1.25;
 constexpr double kClearAlignment = 2.5;
 
@@ -30,31 +30,39 @@ struct Part {
   const Weights* weights;
   int first = 0;
   int count = 0;
+  int head_dim = 0;  // If its outputs are heads.
 };
 
 // A trained scale is about the product of a factor for its output and one for its group. This is
 // how far the corners of random rectangles are from that, in octaves. `place` gives where an entry
-// of the row-major [outputs, groups] array is.
+// of the row-major [outputs, groups] array is. The rectangles have any height, or join two
+// neighbouring runs of the one given. NaN if most have two corners alike: copies, as in blocks or
+// repeated heads, are no evidence.
 template <typename Place>
-double Misfit(std::span<const float> scales, int64_t groups, Place place) {
+double Misfit(std::span<const float> scales, int64_t groups, Place place, int64_t height = 0) {
   constexpr double kOctave = 1 << 23;  // A float's bits are nearly its logarithm.
   const int64_t outputs = std::ssize(scales) / groups;
   const auto level = [&](int64_t output, int64_t group) {
     return std::bit_cast<int32_t>(std::abs(scales[place(output * groups + group)])) / kOctave;
   };
   double sum = 0;
+  int count = 0;
   for (int i = 0; i < kRectangles; ++i) {
-    const auto pick = [&](int corner, int64_t count) {
-      return static_cast<int64_t>((MixBits(4 * i + corner + 1) >> 32) * count >> 32);
+    const auto pick = [&](int corner, int64_t limit) {
+      return static_cast<int64_t>((MixBits(4 * i + corner + 1) >> 32) * limit >> 32);
     };
     const int64_t a = pick(0, outputs);
-    const int64_t b = pick(1, outputs);
+    const int64_t b =
+        height > 0 ? ((a / height ^ 1) * height + a % height) % outputs : pick(1, outputs);
     const int64_t c = pick(2, groups);
     const int64_t d = pick(3, groups);
-    // A few dead groups must not outweigh the rest.
-    sum += std::min(1.0, std::abs(level(a, c) - level(a, d) - level(b, c) + level(b, d)));
+    const double upper = level(a, c) - level(a, d);
+    const double lower = level(b, c) - level(b, d);
+    if (upper == 0 || lower == 0) continue;
+    sum += std::min(1.0, std::abs(upper - lower));  // A few dead groups must not outweigh the rest.
+    ++count;
   }
-  return sum / kRectangles;
+  return count > kRectangles / 2 ? sum / count : NAN;
 }
 
 std::string FindTransposedScales(const Part& part) {
@@ -64,16 +72,25 @@ std::string FindTransposedScales(const Part& part) {
   const int64_t groups = CeilDiv(part.weights->inputs, grouped->group_size);
   if (std::min(outputs, groups) < kFewestGroups || outputs * groups < kFewestScales) return "";
   const auto scales = std::span(grouped->scales).subspan(part.first * groups, outputs * groups);
-  const double own = Misfit(scales, groups, [](int64_t i) { return i; });
-  // Formats store them one way round or the other, so the mistake has two forms.
-  const double other = std::min(
-      Misfit(scales, groups, [&](int64_t i) { return i % groups * outputs + i / groups; }),
-      Misfit(scales, groups, [&](int64_t i) { return i % outputs * groups + i / outputs; }));
-  if (own <= kLargestMisfitRatio * other) return "";
+  // Blocks have far fewer scales than they seem to.
+  if (std::ranges::equal(scales.first(groups), scales.subspan(groups, groups))) return "";
+  const auto as_read = [](int64_t i) { return i; };
+  const double own = Misfit(scales, groups, as_read);
+  // Formats store them one way round or the other, so the mistake has two forms. Undoing the second
+  // also suits sound weights in which a run of rows, such as a head, favours some groups. Rows that
+  // are near each other then fit as they are, unless the run is too short to tell.
+  const double first =
+      own / Misfit(scales, groups, [&](int64_t i) { return i % groups * outputs + i / groups; });
+  const double second =
+      std::min(own, Misfit(scales, groups, as_read, /*height=*/groups)) /
+      Misfit(scales, groups, [&](int64_t i) { return i % outputs * groups + i / outputs; });
+  const bool short_heads = part.head_dim > 0 && part.head_dim < 4 * groups;
+  const double ratio = short_heads ? first : std::fmax(first, second);
+  if (!(ratio > kLargestMisfitRatio)) return "";
   return absl::StrFormat(
       "the scales of the %s product look transposed: they stray %.2f times as far from a pattern "
       "of rows and columns as they would the other way round",
-      part.name, own / other);
+      part.name, ratio);
 }
 
 struct WordOrder {
@@ -189,12 +206,13 @@ std::vector<Part> ListParts(std::span<const Op> layer) {
     if (linear == nullptr) continue;
     const Weights& weights = *linear->weights;
     if (const auto* attention = std::get_if<ToAttention>(&linear->output)) {
-      const int keys = attention->heads.kv_heads * attention->heads.head_dim;
+      const int head_dim = attention->heads.head_dim;
+      const int keys = attention->heads.kv_heads * head_dim;
       const int queries = weights.outputs - 2 * keys;
-      parts.insert(parts.end(), {Whole("QKV", weights),
-                                 {"query", &weights, 0, queries},
-                                 {"key", &weights, queries, keys},
-                                 {"value", &weights, queries + keys, keys}});
+      parts.insert(parts.end(), {{"QKV", &weights, 0, weights.outputs, head_dim},
+                                 {"query", &weights, 0, queries, head_dim},
+                                 {"key", &weights, queries, keys, head_dim},
+                                 {"value", &weights, queries + keys, keys, head_dim}});
     } else if (const auto* activation = std::get_if<ToActivation>(&linear->output)) {
       add_mlp_input(weights, activation->gated);
       in_mlp = true;

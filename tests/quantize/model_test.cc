@@ -162,7 +162,7 @@ TEST_P(Quantizer, StoredOutputsGiveTheLogprobsOfTransformers) {
         << entry.path();
     ++found;
   }
-  EXPECT_EQ(found, 8);
+  EXPECT_EQ(found, 9);
 }
 
 TEST(Quantizable, NamesWhatIsNot) {

@@ -2,6 +2,7 @@
 
 Both run with no server and the same threads, and keep the output head in 16 bits. Needs
 build/bin/cpu_steps, and llama-bench and llama-batched-bench built for this machine.
+The 8B shape in 16 bits needs 17 GB of memory, and as much in the temporary folder.
 """
 
 import argparse
@@ -19,7 +20,6 @@ ROOT = Path(__file__).resolve().parents[1]
 SHAPES = {"135m": "smollm2-135m", "1b": "llama-1b", "8b": "llama-8b"}
 # Parley's --quantization, and the GGUF type's number and bytes of codes for 32 weights.
 KINDS = {"4": ("int4", 2, 16), "8": ("llm-int8", 8, 32), "16": ("none", 1, 0)}
-DEFAULT_ROWS = ["135m-4", "135m-8", "135m-16", "1b-4", "1b-8", "1b-16", "8b-4"]
 CASES = ["decode at 128", "prefill of 256", "16 decoding at 128"]
 
 
@@ -121,7 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_cpp", type=Path, help="the folder of llama.cpp's programs")
     rows = [f"{shape}-{bits}" for shape in SHAPES for bits in KINDS]
-    parser.add_argument("--rows", nargs="+", choices=rows, default=DEFAULT_ROWS)
+    parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--cpu-steps", type=Path, default=ROOT / "build/bin/cpu_steps")
     options = parser.parse_args()

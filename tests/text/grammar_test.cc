@@ -265,6 +265,30 @@ TEST_F(Forms, RandomRegexesAllowJustWhatTheyMatch) {
   }
 }
 
+TEST_F(Forms, NoFormatAllowsBytesThatAreNotUtf8) {
+  const auto allows = [&](const TextFormat& format, const std::string& bytes) {
+    const auto compiled = compiler_->Compile(grammar::ReplyGrammar({.format = format}).value());
+    const auto matcher = (*compiled)->Start().value();
+    return std::ranges::all_of(bytes, [&](const char& byte) {
+      int32_t id = 0;
+      while (tokenizer_->Bytes(id) != std::string_view(&byte, 1)) ++id;
+      return matcher->Accept(id).ok();
+    });
+  };
+  for (const TextFormat& format : {TextFormat{.regex = R"(".+)"},
+                                   {.json_schema = "{}"},
+                                   {.json_schema = R"({"type": "string", "maxLength": 3})"},
+                                   {.json_schema = R"({"type": "string", "pattern": "a"})"}}) {
+    SCOPED_TRACE(format.regex + format.json_schema);
+    for (const std::string text : {"\u0080", "\u07FF", "\u0800", "\uFFFF", "\U00010000"}) {
+      EXPECT_TRUE(allows(format, '"' + text));
+    }
+    for (const std::string start : {"\xC1", "\xE0\x9F", "\xED\xA0", "\xF0\x8F", "\xF4\x90"}) {
+      EXPECT_FALSE(allows(format, '"' + start));
+    }
+  }
+}
+
 TEST_F(Forms, TheSpaceThatSentencePieceDropsIsNotTheTexts) {
   Use("mistral", "</s>", kMistral);
   Check({.format = {.choices = {" a"}}, .drops_leading_space = true}, {"  a"}, {" a"});

@@ -119,13 +119,23 @@ std::string PrintCharacter(char32_t character) {
   return absl::StrFormat("\\u{%X}", static_cast<uint32_t>(character));
 }
 
-std::string PrintSet(const CharacterSet& set) {
+std::string PrintClass(const CharacterSet& set) {
   std::string text = "[";
   for (const auto& [first, last] : set) {
     text += PrintCharacter(first);
     if (last > first) text += "-" + PrintCharacter(last);
   }
   return text + "]";
+}
+
+// In a range whose ends have different lengths in UTF-8, xgrammar 0.2.9 lets in overlong forms,
+// which are not text. With the characters of three bytes apart, that leaves only ASCII's end, which
+// it gets right.
+std::string PrintSet(const CharacterSet& set) {
+  const CharacterSet others = Without(set, {{0x800, 0xFFFF}});
+  const CharacterSet three_bytes = Without(set, others);
+  if (others.empty() || three_bytes.empty()) return PrintClass(set);
+  return "(" + PrintClass(others) + "|" + PrintClass(three_bytes) + ")";
 }
 
 // How a JSON string spells these characters.

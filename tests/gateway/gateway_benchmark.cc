@@ -34,10 +34,10 @@ class PacedStream final : public grpc::ServerWriteReactor<v1::GenerateResponse> 
     inlet_.emplace(feeds, call);
   }
 
-  void Generate() {
+  void Generate(double made) {
     {
       const absl::MutexLock lock(&mu_);
-      times_.push_back(TraceTime());
+      times_.push_back(made);
       if (std::exchange(writing_, true)) return;
     }
     OnWriteDone(true);
@@ -131,10 +131,16 @@ absl::StatusOr<Percentiles> MeasureDelay(const Options& options, PacedReplica& r
       absl::SleepFor(absl::Milliseconds(10));
     }
     const absl::Time start = absl::Now() + absl::Milliseconds(50);
+    double made = 0;
     for (int64_t i = 0; i < int64_t{options.streams} * options.tokens; ++i) {
       const absl::Time due = start + absl::Seconds(i) / options.tokens_per_second;
-      if (i % burst == 0) absl::SleepFor(due - absl::Now());
-      replica.stream(first + i % options.streams).Generate();
+      // A step's tokens all exist when it ends. Timing each from its own write would leave out its
+      // wait for those before it, and so favour whichever way writes more slowly.
+      if (i % burst == 0) {
+        absl::SleepFor(due - absl::Now());
+        made = TraceTime();
+      }
+      replica.stream(first + i % options.streams).Generate(made);
     }
   });
   ASSIGN_OR_RETURN(const std::vector<Trace> traces, RunLoad(target, users, {}));

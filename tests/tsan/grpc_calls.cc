@@ -4,7 +4,7 @@
 // - an operation starts before its tag completes;
 // - a message is sent before it is read, which matters where both ends are in one process;
 // - a server starts before it gets a call;
-// - a call's reactions come before its OnDone.
+// - a call's reactions come before its OnDone, and that before its server is destroyed.
 
 #include <grpc/byte_buffer_reader.h>
 #include <grpc/grpc.h>
@@ -23,6 +23,7 @@ using parley::tsan::RealFunction;
 namespace {
 
 char server_start;
+char call_end;
 
 grpc_event Completed(grpc_event event) {
   if (event.type == GRPC_OP_COMPLETE && event.tag != nullptr) {
@@ -76,6 +77,19 @@ void grpc_server_start(grpc_server* server) {
   static const auto real = RealFunction<decltype(grpc_server_start)>(__func__);
   __tsan_release(&server_start);
   real(server);
+}
+
+// This follows OnDone, and comes before the server counts the call as ended.
+void grpc_call_unref(grpc_call* call) {
+  static const auto real = RealFunction<decltype(grpc_call_unref)>(__func__);
+  __tsan_release(&call_end);
+  real(call);
+}
+
+void grpc_server_destroy(grpc_server* server) {
+  static const auto real = RealFunction<decltype(grpc_server_destroy)>(__func__);
+  real(server);
+  __tsan_acquire(&call_end);
 }
 
 // gRPC gives these three to a pool, through a queue that the sanitizer cannot see. A new thread

@@ -9,6 +9,7 @@
 #include <condition_variable>
 #include <utility>
 
+#include "absl/status/status.h"
 #include "absl/synchronization/blocking_counter.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
@@ -122,6 +123,12 @@ HIDDEN void BlockingCounter::Wait() {
   REAL(ABSL "15BlockingCounter4WaitEv", void(BlockingCounter*));
   real(this);
   __tsan_acquire(&count_);
+}
+
+// Copies of a status share their message, and the last to go frees it.
+HIDDEN void Status::UnrefNonInlined(uintptr_t rep) {
+  status_internal::StatusRep* shared = RepToPointer(rep);
+  if (shared->ref.fetch_sub(1, std::memory_order_acq_rel) == 1) delete shared;
 }
 
 }  // namespace absl

@@ -27,11 +27,12 @@ struct Tiling {
   using Product = PanelProduct<typename Tile::Input>;
   using Ahead = Lookahead<Simd>;
   static constexpr int kMaxRows = Tile::kMaxRows;
-  static constexpr size_t kNearBytes = 2048;
+  static constexpr size_t kShortPanelBytes = 8 << 10;
+  static constexpr size_t kAheadBytes = 6 << 10;  // On Zen 5, 2 KiB is a few percent slower.
 
   // The only tile of its panels looks at the next ones if they are short, and else along its own.
   static size_t Distance(int panels, size_t panel_bytes) {
-    return panel_bytes <= 4 * kNearBytes ? panels * panel_bytes : kNearBytes;
+    return panel_bytes <= kShortPanelBytes ? panels * panel_bytes : kAheadBytes;
   }
 
   // Picks the tile that has `rows` rows and at most `panels` panels. Returns how many that is.

@@ -117,6 +117,10 @@ def time_parley(program: Path, shape: Path, bits: str, threads: int) -> list[flo
     return [float(speeds[case]) for case in CASES]
 
 
+def best_of(runs: list[list[float]]) -> list[float]:
+    return [max(speeds) for speeds in zip(*runs, strict=True)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_cpp", type=Path, help="the folder of llama.cpp's programs")
@@ -124,6 +128,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--cpu-steps", type=Path, default=ROOT / "build/bin/cpu_steps")
+    parser.add_argument("--rounds", type=int, default=1, help="take turns, and keep each best")
     options = parser.parse_args()
     print("Tokens a second: Parley / llama.cpp (ratio)\n")
     print(f"| Shape | Bits | {' | '.join(CASES)} |\n{'|---' * (2 + len(CASES))}|")
@@ -134,8 +139,13 @@ def main() -> None:
             model = Path(folder) / "model.gguf"
             write_gguf(json.loads((shape / "config.json").read_text()), bits, model)
             repeats = {"135m": 8, "1b": 2, "8b": 1}[size]
-            theirs = time_llama_cpp(options.llama_cpp, model, options.threads, repeats)
-        ours = time_parley(options.cpu_steps, shape, bits, options.threads)
+            their_runs, our_runs = [], []
+            for _ in range(options.rounds):
+                their_runs.append(
+                    time_llama_cpp(options.llama_cpp, model, options.threads, repeats)
+                )
+                our_runs.append(time_parley(options.cpu_steps, shape, bits, options.threads))
+        ours, theirs = best_of(our_runs), best_of(their_runs)
         cells = [f"{a:,.1f} / {b:,.1f} ({a / b:.2f})" for a, b in zip(ours, theirs, strict=True)]
         print(f"| {size.upper()} | {bits} | {' | '.join(cells)} |", flush=True)
 

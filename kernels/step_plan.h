@@ -47,6 +47,8 @@ struct StepPlan {
   // Done before the pass. No copy's `to` is another's `from`.
   std::vector<PageCopy> copies;
   int32_t num_masks = 0;  // If above 0, the step draws its tokens only after Backend::SetMasks.
+  // If not, only the KV and the samples matter, and the last layer may leave out other rows.
+  bool keeps_buffers = true;
 };
 
 // The most that one plan may hold. Back ends allocate for it once.

@@ -11,14 +11,14 @@ endfunction()
 
 parley_library(parley_cuda_tiling SOURCES linear_tiling.cc)
 parley_cuda_kernels(parley_cuda_hopper 90a-real
-  attention_hopper.cu attention_narrow.cu linear_grouped.cu linear_listed.cu linear_plain.cu
-  sampler_hopper.cu)
+  attention_hopper.cu attention_narrow.cu attention_wide.cu linear_grouped.cu linear_listed.cu
+  linear_persistent.cu linear_plain.cu sampler_hopper.cu)
 # Cards after 8.9 compile these from PTX at first use, so an H100 runs the code that an A100 does.
 parley_cuda_kernels(parley_cuda_portable 80
   attention_portable.cu linear_portable.cu sampler_portable.cu)
 parley_cuda_kernels(parley_cuda_common "80;90-real"
-  attention.cu copy_rows.cu embed.cu pack.cu prepare.cu rank_kernels.cu routing.cu shortlist.cu
-  wide_heads.cu)
+  attention.cu copy_rows.cu embed.cu gather_samples.cu pack.cu prepare.cu rank_kernels.cu
+  routing.cu shortlist.cu wide_heads.cu)
 target_link_libraries(parley_cuda_common PUBLIC parley_cuda_hopper parley_cuda_portable)
 
 parley_library(parley_cuda

@@ -105,8 +105,6 @@ absl::Status AdapterTables::Bind(Program& program) {
       if (outputs[at].outputs > 0) linear.epilogue.adapters = device_outputs + i * count;
       prepare.max_rank = std::max(prepare.max_rank, inputs[at].rank);
     }
-    // The rank decides how many blocks share a row, and only one may add up the row's experts.
-    if (prepare.slots == PrepareArgs::Slots::kSum) prepare.max_rank = std::min(prepare.max_rank, 1);
   }
   for (size_t i = 0; i < attentions.size(); ++i) {
     const bool any = std::ranges::any_of(std::span(prefixes).subspan(i * count, count),

@@ -29,6 +29,17 @@ __device__ inline uint32_t PackFp8(float4 v) {
          uint32_t{__nv_cvt_float2_to_fp8x2({v.z, v.w}, __NV_SATFINITE, __NV_E4M3)} << 16;
 }
 
+// Rounds to even, and saturates.
+__device__ inline uint32_t PackInt8(float4 v, int zero) {
+  const auto whole = [&](float x) { return __float2int_rn(fminf(fmaxf(x, -1024), 1024)) + zero; };
+  uint32_t packed;
+  asm("{ .reg .b32 high; cvt.pack.sat.s8.s32.b32 high, %4, %3, 0;\n"
+      "cvt.pack.sat.s8.s32.b32 %0, %2, %1, high; }"
+      : "=r"(packed)
+      : "r"(whole(v.x)), "r"(whole(v.y)), "r"(whole(v.z)), "r"(whole(v.w)));
+  return packed;
+}
+
 // Integers that are ordered as the floats are, with -0 equal to 0.
 __device__ inline uint32_t OrderedBits(float x) {
   const uint32_t bits = __float_as_uint(x + 0.0f);
@@ -47,13 +58,20 @@ __device__ inline uint32_t AsBits(__nv_bfloat162 pair) {
 
 // Bytes 1 and 3, or 0 and 2, of four FP8 values, as BF16 times 2^-120.
 __device__ inline __nv_bfloat162 ShiftFp8(uint32_t values, bool odd) {
-  const uint32_t high = odd ? values : values << 8;
-  return AsPair((high & 0x80008000) | (high >> 4 & 0x07F007F0));
+  uint32_t extended;  // Each byte with its sign repeated above it.
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(values), "r"(odd ? 0xB391 : 0xA280));
+  return AsPair(extended * 16 & 0x87F087F0);
 }
 
 __device__ inline float Exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+__device__ inline float Reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 
@@ -89,14 +107,37 @@ __device__ inline void Store(void* address, T value) {
   *static_cast<T*>(address) = value;
 }
 
-// Stores two neighbouring values of a row, and their FP8 copy if there is one.
-__device__ inline void StoreRounded(const TiledRows& rows, const TiledRows& fp8_rows,
-                                    float inverse_scale, int row, int column, float even,
-                                    float odd) {
-  const uint32_t pair = PackBf16(even, odd);
-  Store(rows.At(row, column * 2), pair);
-  if (!fp8_rows.data) return;
-  Store<uint16_t>(fp8_rows.At(row, column), PackFp8(UnpackBf16({pair, 0}) * inverse_scale));
+// Stores BF16 values, their 8-bit copy, or both. for_each(store) must call
+// store(row, column, values) with two or four neighbours at a time.
+template <typename ForEach>
+__device__ void StoreRounded(const TiledRows& rows, const ByteCopy& copy, ByteRounding rounding,
+                             ForEach for_each) {
+  if (rows.data) {
+    for_each([&](int row, int column, auto values) { Store(rows.At(row, column * 2), values); });
+  }
+  if (!copy.rows.data) return;
+  const float inverse = rounding.inverse;
+  const auto store_bytes = [&](auto round) {
+    for_each([&](int row, int column, auto values) {
+      if constexpr (sizeof(values) == sizeof(uint2)) {
+        Store(copy.rows.At(row, column), round(row, UnpackBf16(values) * inverse));
+      } else {
+        Store<uint16_t>(copy.rows.At(row, column), round(row, UnpackBf16({values, 0}) * inverse));
+      }
+    });
+  };
+  if (!copy.int8_results.data) return store_bytes([](int, float4 v) { return PackFp8(v); });
+  bool is_finite = true;
+  store_bytes([&](int, float4 v) {
+    is_finite &= isfinite(SumOf(v));
+    return PackInt8(v, rounding.zero);
+  });
+  if (is_finite) [[likely]]
+    return;
+  store_bytes([&](int row, float4 v) {
+    if (!isfinite(SumOf(v))) *copy.int8_results.Row(row) = NAN;
+    return PackInt8(v, rounding.zero);
+  });
 }
 
 // Whether this is the last of `blocks` blocks to get here; it then sees what they all stored. The

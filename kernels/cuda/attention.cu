@@ -15,13 +15,17 @@ __device__ void MergeQuery(const AttentionArgs& args, const AttentionMerge& quer
   const int column = threadIdx.x * 2;
   Softmax total;
   float2 values = {};
+  const int head = blockIdx.x * (args.kv.heads.query_heads / args.kv.heads.kv_heads) + query.head;
+
+  const float value_scale = KvScale(args, blockIdx.x, true);
   if (is_real) WaitForKernelAhead();
   for (int first = begin; first < end; first += kInFlight) {
     float2 weights[kInFlight];
     float2 parts[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int partial = PartialIndex(query.first_partial + (first + i) * query.partial_stride);
+      const int partial =
+          PartialIndex(args, query.first_partial + (first + i) * query.partial_stride, blockIdx.x);
       weights[i] = {kNoScore, 0};
       parts[i] = {};
       if (first + i >= end) continue;
@@ -34,8 +38,9 @@ __device__ void MergeQuery(const AttentionArgs& args, const AttentionMerge& quer
       values = {merge(values.x, parts[i].x), merge(values.y, parts[i].y)};
     }
   }
-  const int head = blockIdx.x * (args.kv.heads.query_heads / args.kv.heads.kv_heads) + query.head;
-  if (is_real) HeadOutput(args, query.row, head, total).StorePair(column, values.x, values.y);
+  const float factor = value_scale / total.sum;
+  const uint32_t pair = PackBf16(values.x * factor, values.y * factor);
+  StoreHead(args, query.row, head, [&](auto store) { store(is_real ? column : kDim, pair); });
 }
 
 template <int kDim>
@@ -81,7 +86,8 @@ __global__ void AttendToPrefix(const __grid_constant__ AttentionLaunch launch) {
   for (int i = 0; i < 4 && column + i < heads.head_dim; i += 2) {
     const int output = head * heads.head_dim + column + i;
     const float4 old = UnpackBf16({LoadFresh<uint32_t>(args.output.At(row, output * 2)), 0});
-    StoreAttended(args, row, output, old.x + (i ? sum.z : sum.x), old.y + (i ? sum.w : sum.y));
+    const uint32_t pair = PackBf16(old.x + (i ? sum.z : sum.x), old.y + (i ? sum.w : sum.y));
+    StoreHead(args, row, head, [&](auto store) { store(column + i, pair); });
   }
 }
 
@@ -91,7 +97,8 @@ cudaError_t LaunchAttention(const AttentionArgs& args, const Step& step) {
   const PaddedHeads& heads = args.kv.heads;
   const AttentionLaunch launch = {args, step.plan};
   cudaError_t error = cudaSuccess;
-  if (step.shape.attention_items > 0) {
+  if (step.shape.wide_items > 0) error = LaunchWideAttention(args, step);
+  if (error == cudaSuccess && step.shape.attention_items > 0) {
     error = step.portable ? LaunchPortableAttention(args, step) : LaunchHopperAttention(args, step);
   }
   if (error == cudaSuccess && step.shape.narrow_items > 0)
@@ -99,6 +106,7 @@ cudaError_t LaunchAttention(const AttentionArgs& args, const Step& step) {
   if (error == cudaSuccess && step.shape.attention_merges > 0) {
     const Grid grid = {.blocks = dim3(heads.kv_heads, step.shape.attention_merges),
                        .threads = heads.padded_dim / 2};
+
     const bool rehearses = HasTimeToRehearse(step, grid.blocks);
     error = heads.padded_dim == 64    ? Launch<MergeSegments<64>>(step, grid, launch, rehearses)
             : heads.padded_dim == 128 ? Launch<MergeSegments<128>>(step, grid, launch, rehearses)

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <bit>
+
 #include "kernels/cuda/device_plan.h"
 #include "kernels/cuda/layout.h"
 #include "kernels/numeric.h"
@@ -11,19 +13,25 @@ namespace parley::cuda {
 // that walks them all and many blocks that take a few each give the same bits.
 //
 // Segments are 2 tiles long up to tile 32. From there, each doubling of the context adds 8.
-PARLEY_HOST_DEVICE constexpr int SegmentShift(int tile) {
-  int shift = 1;
-  while (tile >> shift >= 16) ++shift;
-  return shift;
+PARLEY_HOST_DEVICE inline int SegmentShift(int tile) {
+#ifdef __CUDA_ARCH__
+  return 28 - __clz(tile | 16);
+#else
+  return std::bit_width<unsigned>(tile | 16) - 4;
+#endif
 }
 
-PARLEY_HOST_DEVICE constexpr int SegmentOf(int tile) {
+PARLEY_HOST_DEVICE inline int SegmentOf(int tile) {
   const int shift = SegmentShift(tile);
   return (shift - 1) * 8 + (tile >> shift);
 }
 
+PARLEY_HOST_DEVICE inline bool StartsSegment(int tile) {
+  return (tile & ((1 << SegmentShift(tile)) - 1)) == 0;
+}
+
 // The first tile of the next segment.
-PARLEY_HOST_DEVICE constexpr int SegmentEnd(int tile) {
+PARLEY_HOST_DEVICE inline int SegmentEnd(int tile) {
   return (tile | ((1 << SegmentShift(tile)) - 1)) + 1;
 }
 
@@ -50,16 +58,17 @@ struct AttentionArgs {
   float scale = 0;
   int window = 0;
   TiledRows output;  // BF16, without the heads' padding.
-  Fp8Copy fp8_copy;
+  ByteCopy byte_copy;
   AttentionWorkspace workspace;
   const AttentionPrefix* prefixes = nullptr;  // By RowPlace::adapter; null if none has one.
 };
 
 cudaError_t LaunchAttention(const AttentionArgs& args, const Step& step);
 
-// The first of its kernels. The last takes the narrow items.
+// The first of its kernels: two for ordinary items, then those for narrow and for wide ones.
 cudaError_t LaunchHopperAttention(const AttentionArgs& args, const Step& step);
 cudaError_t LaunchPortableAttention(const AttentionArgs& args, const Step& step);
 cudaError_t LaunchNarrowAttention(const AttentionArgs& args, const Step& step);
+cudaError_t LaunchWideAttention(const AttentionArgs& args, const Step& step);
 
 }  // namespace parley::cuda

@@ -1,10 +1,7 @@
-#include "kernels/cuda/attention_block.cuh"
-#include "kernels/cuda/wgmma.cuh"
+#include "kernels/cuda/attention_hopper.cuh"
 
 namespace parley::cuda {
 namespace {
-
-__device__ uint4 kZeros[kColumnBytes / sizeof(uint4)] = {};
 
 // Bulk copies and warpgroup products.
 template <typename TileRunType>
@@ -12,6 +9,7 @@ class HopperTiles {
  public:
   using Run = TileRunType;
   static constexpr int kDim = Run::kDim;
+  static constexpr bool kServesFewQueries = kDim <= 128;
   static constexpr int kStages = kDim == 64 || Run::kFp8 ? 4 : 3;
   static constexpr int kSharedBytes =
       Run::kRingOffset + kStages * (Run::kStageBytes + int{sizeof(AsyncBarrier)});
@@ -37,17 +35,18 @@ class HopperTiles {
   // Calls use(keys) with the next tile in BF16, its values after its keys.
   template <typename Use>
   __device__ void With(int tile, Use use) {
-    const bool refills = threadIdx.x == 0 && tile + kStages < run_.end;
+    const bool refills = is_last_warp_ && tile + kStages < run_.end;
     const int page = refills ? run_.pages[tile + kStages] : 0;
     Full(cursor_.stage).Wait(cursor_.phase);
     if constexpr (Run::kFp8) {
-      run_.Widen(tile, Run::Stage(cursor_.stage));
+      run_.template Widen<Run::kThreads>(tile, Run::Stage(cursor_.stage), SharedMemory(),
+                                         threadIdx.x);
       PublishToTensorCores();
       __syncthreads();
     }
     use(Run::kFp8 ? SharedMemory() : Run::Stage(cursor_.stage));
     __syncthreads();
-    if (refills) Load(tile + kStages, page, cursor_.stage);
+    if (refills && IsElected()) Load(tile + kStages, page, cursor_.stage);
     cursor_.Advance(kStages);
   }
 
@@ -58,8 +57,7 @@ class HopperTiles {
     BeginMmas();
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i) {
-      Mma<kPageTokens>::Bf16(scores, queries[i],
-                             AdvanceLines(lines, i / 4 * kColumnBytes + i % 4 * kMmaBytes), i > 0);
+      Mma<kPageTokens>::Bf16(scores, queries[i], SixteenOf(lines, i), i > 0);
     }
     CommitMmas();
     WaitForMmas<0>();
@@ -69,16 +67,7 @@ class HopperTiles {
   __device__ static void MultiplyValues(float (&sums)[Run::kOwnDim / 2],
                                         uint32_t (&weights)[kPageTokens / 16][4],
                                         const uint8_t* values, bool add) {
-    const uint64_t lines = DescribeLines(values, kColumnBytes);
-    for (auto& fragment : weights) Pin(fragment);
-    Pin(sums);
-    BeginMmas();
-#pragma unroll
-    for (int i = 0; i < kPageTokens / 16; ++i) {
-      Mma<Run::kOwnDim>::template Bf16<true>(
-          sums, weights[i], AdvanceLines(lines, i * 16 * kLineBytes), add || i > 0);
-    }
-    CommitMmas();
+    StartValues(sums, weights, values, add);
     WaitForMmas<0>();
     Pin(sums);
   }
@@ -89,27 +78,12 @@ class HopperTiles {
   }
 
   __device__ void Load(int tile, int page, int stage) const {
-    uint8_t* to = Run::Stage(stage);
-    const uint8_t* from = run_.Source(page);
-    const uint64_t policy = CachePolicy(run_.read_once);
-    const int live_bytes = run_.LiveKeys(tile) * kLineBytes;
-    if (Run::kFp8 || live_bytes >= kColumnBytes) {
-      Full(stage).ArriveExpecting(Run::kStageBytes);
-      BulkCopy(to, from, Run::kStageBytes, Full(stage), policy);
-      return;
-    }
-    // The scores of unused slots are replaced, but a weight of zero would not cancel a NaN among
-    // their values, so those come from a page of zeros.
-    Full(stage).ArriveExpecting(Run::kKeyBytes / kColumnBytes * live_bytes + Run::kKeyBytes);
-    for (int offset = 0; offset < Run::kStageBytes; offset += kColumnBytes) {
-      BulkCopy(to + offset, from + offset, live_bytes, Full(stage), policy);
-      if (offset < Run::kKeyBytes) continue;
-      BulkCopy(to + offset + live_bytes, kZeros, kColumnBytes - live_bytes, Full(stage),
-               CachePolicy(false));
-    }
+    LoadTile(run_, tile, page, Run::Stage(stage), Full(stage));
   }
 
   const Run run_;
+  // It has the fewest queries.
+  const bool is_last_warp_ = KeepUniform(threadIdx.x / 32) == 3;
   RingCursor cursor_;
 };
 

@@ -17,6 +17,8 @@ class NarrowTiles {
     static constexpr int kKeyBytes = kPageTokens * kDim;
 
     __device__ static int PairColumn(int i) { return i / 2 * 16 + threadIdx.x % 4 * 4 + i % 2 * 2; }
+    __device__ static uint2 JoinPairs(uint2 pairs) { return pairs; }
+    __device__ static int FourColumn() { return PairColumn(0); }
   };
   static constexpr int kStages = 2;
   static constexpr int kSharedBytes = kStages * Stored::kStageBytes;
@@ -47,7 +49,7 @@ class NarrowTiles {
                                       const uint8_t* keys) {
 #pragma unroll
     for (int i = 0; i < kPageTokens / 2; ++i) scores[i] = 0;
-    uint32_t carries = 0;
+    bool has_nan = false;
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i) {
 #pragma unroll
@@ -56,13 +58,13 @@ class NarrowTiles {
         LoadFragments(keys + PieceOffset(half, i), words);
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          carries |= Fp8NanCarries(words[j]);
+          if (i == 0) has_nan |= HasFp8Nan(words[j]);
           WarpMma(scores + (half * 4 + j) * 4, queries[i], WidenFp8(words[j], false),
                   WidenFp8(words[j], true));
         }
       }
     }
-    KeepNan(carries, scores);
+    KeepNan(has_nan, scores);
   }
 
   __device__ static void MultiplyValues(float (&sums)[kDim / 2],
@@ -70,7 +72,7 @@ class NarrowTiles {
                                         const uint8_t* values, bool add) {
 #pragma unroll
     for (int i = 0; i < kDim / 2; ++i) sums[i] = add ? sums[i] : 0;
-    uint32_t carries = 0;
+    bool has_nan = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -80,13 +82,13 @@ class NarrowTiles {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           const bool odd = j % 2;
-          carries |= Fp8NanCarries(words[j]);
+          if (i == 0) has_nan |= HasFp8Nan(words[j]);
           WarpMma(sums + (i * 2 + odd) * 4, weights[half * 2 + j / 2], WidenFp8(words[j & 2], odd),
                   WidenFp8(words[j | 1], odd));
         }
       }
     }
-    KeepNan(carries, sums);
+    KeepNan(has_nan, sums);
   }
 
  private:
@@ -102,8 +104,8 @@ class NarrowTiles {
   }
 
   template <int kCount>
-  __device__ static void KeepNan(uint32_t carries, float (&results)[kCount]) {
-    if (!__any_sync(kWholeWarp, carries & kFp8NanBits)) return;
+  __device__ static void KeepNan(bool has_nan, float (&results)[kCount]) {
+    if (!__any_sync(kWholeWarp, has_nan)) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) results[i] = NAN;
   }
@@ -115,13 +117,12 @@ class NarrowTiles {
     if (tile < run_.end) {
       const uint8_t* from = run_.Source(page);
       const int first = threadIdx.x % 32 * 16;
-#pragma unroll 2
-      for (int lines = 0; lines < Stored::kStageBytes; lines += 8 * kLineBytes) {
+      const int live_bytes = run_.LiveKeys(tile) * kDim - first;
+      uint8_t* const to[2] = {Stage(tile) + Swizzle(first), Stage(tile) + Swizzle(first + 32 * 16)};
 #pragma unroll
-        for (const int byte : {first, first + 32 * 16}) {
-          StartCopy(Stage(tile) + lines + Swizzle(byte), from + lines + byte,
-                    (lines + byte) / kDim % kPageTokens < run_.LiveKeys(tile));
-        }
+      for (int byte = 0; byte < Stored::kStageBytes; byte += 32 * 16) {
+        StartCopy(to[byte / 512 % 2] + byte / 1024 * 1024, from + first + byte,
+                  byte % Run::kKeyBytes < live_bytes);
       }
     }
     CommitCopies();
@@ -136,7 +137,8 @@ __global__ void __launch_bounds__(32)
   LetNextKernelStart();
   const PlanHeader& header = *launch.plan.header;
   if (blockIdx.y >= header.narrow_items) return;
-  AttentionBlock<NarrowTiles<kDim>>(launch, header.attention_items + blockIdx.y).Run();
+  AttendItem<NarrowTiles<kDim>, 1>(
+      launch, launch.plan.attention_items[header.attention_items + blockIdx.y]);
 }
 
 template <int kDim>

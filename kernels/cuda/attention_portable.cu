@@ -8,6 +8,7 @@ template <typename TileRunType>
 class PortableTiles {
  public:
   using Run = TileRunType;
+  static constexpr bool kServesFewQueries = false;
   static constexpr int kDim = Run::kDim;
   // The smallest cards give a block 99 KB.
   static constexpr int kStages = kDim <= 128 ? 2 : 1;
@@ -24,7 +25,8 @@ class PortableTiles {
     __syncthreads();
     if constexpr (kStages > 1) Load(tile + 1);
     if constexpr (Run::kFp8) {
-      run_.Widen(tile, Run::Stage(tile % kStages));
+      run_.template Widen<Run::kThreads>(tile, Run::Stage(tile % kStages), SharedMemory(),
+                                         threadIdx.x);
       __syncthreads();
     }
     use(Run::kFp8 ? SharedMemory() : Run::Stage(tile % kStages));

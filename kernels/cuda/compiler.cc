@@ -173,19 +173,22 @@ bool Compiler::SplitNormWithLast(const PrepareArgs& prepare, LinearArgs& args) {
 
 absl::StatusOr<bool> Compiler::RoundWithLast(const PrepareArgs& prepare, LinearArgs& args) {
   const uint8_t* input = prepare.bf16_input.data;
-  if (!input || !prepare.IsStaticFp8() || args.sample_rows || program_.kernels.empty())
+  if (!input || !prepare.HasFixedScale() || args.sample_rows || program_.kernels.empty())
     return false;
   auto* linear = std::get_if<LinearArgs>(&program_.kernels.back());
   auto* attention = std::get_if<AttentionArgs>(&program_.kernels.back());
-  Fp8Copy* copy = linear && linear->epilogue.tiled.data == input ? &linear->epilogue.fp8_copy
-                  : attention && attention->output.data == input ? &attention->fp8_copy
-                                                                 : nullptr;
-  TiledRows& rows = fp8_copies_[prepare.width];
-  if (!copy || (linear && linear->input.data == rows.data)) return false;
+  ByteCopy* copy = linear && linear->epilogue.tiled.data == input ? &linear->epilogue.byte_copy
+                   : attention && attention->output.data == input ? &attention->byte_copy
+                                                                  : nullptr;
+  TiledRows& rows = byte_copies_[{prepare.width, prepare.target}];
+  const bool is_int8 = prepare.target == PrepareArgs::Target::kInt8;
+  if (!copy || (is_int8 && !args.epilogue.accumulate) ||
+      (linear && linear->input.data == rows.data))
+    return false;
   if (!rows.data) {
     ASSIGN_OR_RETURN(rows, step_memory_.Tiled(MaxRows(), prepare.width));
   }
-  *copy = {rows, prepare.rounding};
+  *copy = {rows, prepare.rounding, is_int8 ? args.epilogue.floats : FloatRows()};
   args.input = rows;
   args.epilogue.input_rounding = prepare.rounding;
   return true;
@@ -196,7 +199,8 @@ void Compiler::AddPrepare(PrepareArgs prepare) {
       program_.kernels.empty() ? nullptr : std::get_if<PrepareArgs>(&program_.kernels.back());
   if (last && last->slots == PrepareArgs::Slots::kSum &&
       last->target == PrepareArgs::Target::kFloat &&
-      last->float_input.data == prepare.float_input.data && !prepare.sample_rows) {
+      last->float_input.data == prepare.float_input.data && !prepare.sample_rows &&
+      !prepare.outliers.entries) {
     prepare.slots = last->slots;
     prepare.routing = last->routing;
     prepare.expert_outputs = last->expert_outputs;
@@ -213,6 +217,15 @@ absl::Status Compiler::LinkInput(const LinearOp& op, const LoadedWeights& weight
   RETURN_IF_ERROR(SetSource(op.input, op.norm, prepare));
   prepare.sample_rows = args.sample_rows;
   args.epilogue.low_rank = prepare.low_rank = low_rank_;
+  if (prepare.outlier_threshold > 0) {
+    OutlierLists& lists = outliers_[prepare.width];
+    if (!lists.entries) {
+      lists.stride = RoundUp(prepare.width + 1, 32);
+      ASSIGN_OR_RETURN(lists.entries,
+                       step_memory_.Zeros<uint32_t>(int64_t{MaxRows()} * lists.stride));
+    }
+    args.outliers = prepare.outliers = lists;
+  }
 
   const bool takes_rows_as_stored =
       !args.sample_rows && !prepare.order && prepare.target == PrepareArgs::Target::kBf16;
@@ -235,6 +248,7 @@ absl::Status Compiler::LinkAttentionOutput(const ToAttention& to, const OutputOr
   if (to.fp8_kv) {
     std::vector<float> scales = to.fp8_kv->keys;
     scales.insert(scales.end(), to.fp8_kv->values.begin(), to.fp8_kv->values.end());
+    for (size_t i = 0, count = scales.size(); i < count; ++i) scales.push_back(1 / scales[i]);
     ASSIGN_OR_RETURN(last_layer_.fp8_scales, weight_memory_.Copy(scales));
   }
   epilogue.kind = LinearEpilogue::Kind::kAttention;
@@ -280,15 +294,16 @@ absl::Status Compiler::Link(const LinearOp& op, const LoadedOp& loaded) {
   LinearArgs args = {.weights = weights.packed,
                      .sample_rows = std::holds_alternative<ToLogits>(op.output),
                      .workspace = parts_workspace_};
-  RETURN_IF_ERROR(LinkInput(op, weights, args));
-  program_.products.push_back({program_.kernels.size() - 1, weights.order});
   LinearEpilogue& epilogue = args.epilogue;
-  epilogue.output_scales = weights.output_scales;
-  ASSIGN_OR_RETURN(epilogue.bias, weight_memory_.Copy(Reorder(op.bias, weights.order)));
   if (const auto* residual = std::get_if<ToResidual>(&op.output)) {
     epilogue.floats = program_.buffer(residual->output).floats;
     epilogue.accumulate = residual->accumulate;
-  } else if (const auto* activation = std::get_if<ToActivation>(&op.output)) {
+  }
+  RETURN_IF_ERROR(LinkInput(op, weights, args));
+  program_.products.push_back({program_.kernels.size() - 1, weights.order});
+  epilogue.output_scales = weights.output_scales;
+  ASSIGN_OR_RETURN(epilogue.bias, weight_memory_.Copy(Reorder(op.bias, weights.order)));
+  if (const auto* activation = std::get_if<ToActivation>(&op.output)) {
     epilogue.kind =
         activation->gated ? LinearEpilogue::Kind::kGated : LinearEpilogue::Kind::kActivation;
     epilogue.tiled = program_.buffer(activation->output).tiled;
@@ -300,7 +315,8 @@ absl::Status Compiler::Link(const LinearOp& op, const LoadedOp& loaded) {
       program_.kernels.insert(program_.kernels.end(), {args, heads});
       return absl::OkStatus();
     }
-  } else {
+  } else if (args.sample_rows) {
+    program_.head = program_.kernels.size();
     const bool is_part = !shape_.rank_outputs().empty();
     epilogue.floats = is_part ? rank_linker_->own_logits() : program_.sampler.logits;
     const int outputs = is_part ? rank_linker_->own_outputs() : shape_.vocab_size();
@@ -346,6 +362,7 @@ absl::Status Compiler::Link(const ExpertsOp& op, const LoadedOp& loaded) {
 }
 
 absl::Status Compiler::Link(const AttentionOp& op, const LoadedOp& /*loaded*/) {
+  program_.last_attention = program_.kernels.size();
   program_.kernels.emplace_back(AttentionArgs{.queries = queries_,
                                               .kv = last_layer_,
                                               .scale = op.scale,
@@ -366,6 +383,17 @@ absl::Status Compiler::Link(const SumRanksOp& op, const LoadedOp& /*loaded*/) {
   return absl::OkStatus();
 }
 
+void Compiler::ListGathers() {
+  for (size_t i = 0; i < program_.buffers.size(); ++i) {
+    const auto [floats, tiled] = program_.buffers[i];
+    program_.gathers.push_back({floats, tiled, shape_.buffers()[i].width * (floats.data ? 4 : 2)});
+  }
+  const auto& last = std::get<AttentionArgs>(program_.kernels[program_.last_attention]);
+  const int width = last.kv.heads.query_heads * last.kv.heads.head_dim;
+
+  if (last.byte_copy.rows.data) program_.gathers.push_back({{}, last.byte_copy.rows, width});
+}
+
 absl::StatusOr<Program> Compiler::Link() {
   RETURN_IF_ERROR(AllocateActivations());
   RETURN_IF_ERROR(AllocateWorkspaces());
@@ -377,6 +405,7 @@ absl::StatusOr<Program> Compiler::Link() {
   if (!shape_.rank_outputs().empty()) {
     program_.kernels.emplace_back(rank_linker_->GatherInto(program_.sampler.logits));
   }
+  if (shape_.num_layers() > 0) ListGathers();
   return std::move(program_);
 }
 

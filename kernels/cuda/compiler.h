@@ -55,7 +55,7 @@ class Compiler {
   absl::Status SetSource(BufferId input, const std::optional<Norm>& norm, PrepareArgs& args);
   // Has the last kernel, if it is a product that can, do the first half of this norm.
   bool SplitNormWithLast(const PrepareArgs& prepare, LinearArgs& args);
-  // Has the last kernel, if it is one that can, write this product's input as FP8.
+  // Has the last kernel, if it is one that can, write this product's input in 8 bits.
   absl::StatusOr<bool> RoundWithLast(const PrepareArgs& prepare, LinearArgs& args);
   // Adds the kernel, as part of the last one if that only sums experts into its input.
   void AddPrepare(PrepareArgs prepare);
@@ -64,6 +64,7 @@ class Compiler {
                                    LinearEpilogue& epilogue);
   // Moves the epilogue of a product whose heads span tiles to a kernel of its own.
   absl::StatusOr<WideHeadArgs> SplitOffHeads(LinearArgs& args);
+  void ListGathers();
   absl::Status Link(const EmbedOp& op, const LoadedOp& loaded);
   absl::Status Link(const NormOp& op, const LoadedOp& loaded);
   absl::Status Link(const LinearOp& op, const LoadedOp& loaded);
@@ -87,7 +88,8 @@ class Compiler {
   float* low_rank_ = nullptr;
   TiledRows gained_;  // The two outputs of a split norm's first half.
   float* squares_ = nullptr;
-  std::map<int, TiledRows> fp8_copies_;  // By width.
+  std::map<std::pair<int, PrepareArgs::Target>, TiledRows> byte_copies_;  // By width and type.
+  std::map<int, OutlierLists> outliers_;                                  // By width.
   FloatRows wide_heads_;
   std::optional<ExpertLinker> expert_linker_;
   std::optional<RankLinker> rank_linker_;

@@ -84,7 +84,7 @@ absl::Status ExpertLinker::Link(const ExpertsOp& op, const LoadedExperts& expert
   const bool rounds = round.target != PrepareArgs::Target::kBf16;
   if (rounds) down.input = scratch.rounded_activations;
   if (round.IsStaticFp8()) {
-    gate_up.epilogue.fp8_copy = {down.input, round.rounding};
+    gate_up.epilogue.byte_copy = {down.input, round.rounding};
     down.epilogue.input_rounding = round.rounding;
   }
   kernels.emplace_back(gate_up);

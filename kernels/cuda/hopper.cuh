@@ -34,6 +34,7 @@ class AsyncBarrier {
                  "r"(bytes)
                  : "memory");
   }
+
   __device__ void Wait(int phase) {
     asm volatile(
         "{ .reg .pred done;\n"
@@ -68,6 +69,45 @@ struct RingCursor {
   }
 };
 
+// Stages of shared memory that some warps fill and others use, each walking round them on its own.
+template <int kStages, int kBytes>
+struct SharedRing {
+  using Stages = uint8_t[kStages][kBytes];
+  using Barriers = AsyncBarrier[2][kStages];
+
+  __device__ void Init(int fillers, int users) {
+    for (int i = 0; i < kStages; ++i) barriers[0][i].Init(fillers), barriers[1][i].Init(users);
+  }
+  __device__ AsyncBarrier& Full() { return barriers[0][cursor.stage]; }
+  __device__ AsyncBarrier& Free() { return barriers[1][cursor.stage]; }
+  __device__ uint8_t* AwaitFull() { return Full().Wait(cursor.phase), stages[cursor.stage]; }
+  __device__ uint8_t* AwaitFree() { return Free().Wait(cursor.phase ^ 1), stages[cursor.stage]; }
+  __device__ void Advance() { cursor.Advance(kStages); }
+
+  Stages& stages;
+  Barriers& barriers;
+  RingCursor cursor;
+};
+
+// A warpgroup takes registers from its block's pool, or gives some back.
+template <int kRegisters>
+__device__ inline void GrowRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+__device__ inline void ShrinkRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// True in one lane of a whole warp. The compiler then knows that it is alone, and issues its bulk
+// copies without a loop over lanes.
+__device__ inline bool IsElected() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF; selp.b32 %0, 1, 0, one; }"
+               : "=r"(elected));
+  return elected;
+}
+
 // Data that is read once should not push the rest out of L2.
 __device__ inline uint64_t CachePolicy(bool read_once) {
   uint64_t once, normal;
@@ -84,6 +124,10 @@ __device__ inline void BulkCopy(void* shared, const void* global, int bytes, Asy
       " [%0], [%1], %2, [%3], %4;" ::"r"(SharedAddress(shared)),
       "l"(global), "r"(bytes), "r"(barrier.Address()), "l"(policy)
       : "memory");
+}
+
+__device__ inline void BulkPrefetchToL2(const void* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
 }
 
 // To the same place, and barrier, in both blocks of a cluster.
@@ -115,6 +159,18 @@ __device__ inline void ArriveAtCluster() {
 __device__ inline void WaitForCluster() {
   __syncwarp();
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// From the same place in block `rank` of the cluster.
+__device__ inline float4 LoadFromBlock(int rank, const void* shared) {
+  float4 v;
+  asm volatile(
+      "{ .reg .b32 place; mapa.shared::cluster.u32 place, %4, %5;\n"
+      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [place]; }"
+      : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+      : "r"(SharedAddress(shared)), "r"(rank)
+      : "memory");
+  return v;
 }
 
 // Stores to the same place in block `rank` of the cluster, and counts the bytes on its barrier.

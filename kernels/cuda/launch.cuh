@@ -24,13 +24,16 @@ inline bool HasTimeToRehearse(const Step& step, dim3 blocks) {
   return step.overlap && !step.portable && blocks.x * blocks.y * blocks.z <= kMultiprocessors / 2;
 }
 
-// Leaves a kernel 1 KB of static shared memory. If the calls fail, so does the launch.
-inline int MaxDynamicSharedBytes() {
+// If the calls fail, so does the launch.
+template <auto Kernel>
+int MaxDynamicSharedBytes() {
   int device = 0;
   int bytes = 0;
+  cudaFuncAttributes attributes = {};
   cudaGetDevice(&device);
   cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
-  return bytes - 1024;
+  cudaFuncGetAttributes(&attributes, Kernel);
+  return bytes - static_cast<int>(attributes.sharedSizeBytes);
 }
 
 template <auto Kernel>
@@ -54,7 +57,7 @@ cudaError_t Launch(const Step& step, const Grid& grid, const Args&... args) {
         Kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
     if (error != cudaSuccess) return error;
     return cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                MaxDynamicSharedBytes());
+                                MaxDynamicSharedBytes<Kernel>());
   }();
   if (configured != cudaSuccess) return configured;
 

@@ -44,6 +44,7 @@ struct ByteRounding {
   float fixed_scale = 0;  // 0 for each row's own.
   float limit = 0;        // On the magnitude that a row's own scale is made for.
   int zero = 0;
+  float inverse = fixed_scale != 0 ? 1 / fixed_scale : 0;
 };
 
 struct InputRounding {
@@ -56,10 +57,23 @@ struct InputRounding {
   }
 };
 
-// Where a kernel also writes its BF16 results as FP8, for a product whose input scale is fixed.
-struct Fp8Copy {
+// Where a kernel also writes its BF16 results in 8 bits, for a product whose input scale is fixed.
+struct ByteCopy {
   TiledRows rows;  // Null for nowhere.
   InputRounding rounding;
+  // Null for FP8. Integers would lose a NaN, so it goes straight to what the product adds to.
+  FloatRows int8_results;
+};
+
+// LLM.int8's outliers. A row holds their count, and then, in the order of their columns, each one's
+// BF16 value above its column.
+struct OutlierLists {
+  uint32_t* entries = nullptr;  // Null for none.
+  int stride = 0;
+
+  PARLEY_HOST_DEVICE uint32_t* Row(int row) const {
+    return entries + static_cast<int64_t>(row) * stride;
+  }
 };
 
 // Weights are padded with zeros to tiles of this many outputs, and widths to as many inputs.
@@ -142,7 +156,7 @@ struct KvLayer {
   int64_t page_bytes = 0;
   int layer = 0;
   PaddedHeads heads;
-  const float* fp8_scales = nullptr;  // [keys, values][KV head]; null for BF16.
+  const float* fp8_scales = nullptr;  // [keys, values][KV head], then their inverses; or null.
 
   PARLEY_HOST_DEVICE uint8_t* Tile(int page, int kv_head, bool values) const {
     const int tile = (layer * heads.kv_heads + kv_head) * 2 + values;

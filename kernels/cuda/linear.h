@@ -37,7 +37,7 @@ struct LinearEpilogue {
 
   SplitNorm input_norm;
   const float* row_scales = nullptr;
-  InputRounding input_rounding;  // Gives the scale of inputs that came as an Fp8Copy.
+  InputRounding input_rounding;  // Gives the scale of inputs that came as a ByteCopy.
   const float* output_scales = nullptr;
   const float* bias = nullptr;
   const float* gain = nullptr;
@@ -50,7 +50,7 @@ struct LinearEpilogue {
   SplitNorm next_norm;
 
   TiledRows tiled;
-  Fp8Copy fp8_copy;
+  ByteCopy byte_copy;
   Activation activation = Activation::kSilu;
 
   Bf16* queries = nullptr;  // [rows, query_heads, padded_dim]
@@ -64,7 +64,7 @@ struct LinearEpilogue {
 // Where the portable kernel's blocks leave their parts of a sum.
 struct PartsWorkspace {
   static constexpr int kRows = 64;
-  static constexpr int kFloats = kMultiprocessors * kRows * kTileFeatures;
+  static constexpr int kFloats = 2 * kMultiprocessors * kRows * kTileFeatures;
 
   float* sums = nullptr;
   unsigned* finished = nullptr;  // [kMultiprocessors]; zero between launches.
@@ -72,7 +72,8 @@ struct PartsWorkspace {
 
 struct LinearArgs {
   PackedWeights weights;
-  TiledRows input;           // FP8 or INT8 for plain weights of that type, BF16 otherwise.
+  TiledRows input;  // FP8 or INT8 for plain weights of that type, BF16 otherwise.
+  OutlierLists outliers;
   bool sample_rows = false;  // There is a row for each sample, not for each token.
   RowGroups groups;          // With no list, all rows meet one matrix.
   LinearEpilogue epilogue;
@@ -81,6 +82,7 @@ struct LinearArgs {
 
 cudaError_t LaunchPlainLinear(const LinearArgs& args, const Step& step);
 cudaError_t LaunchGroupedLinear(const LinearArgs& args, const Step& step);
+cudaError_t LaunchPersistentLinear(const LinearArgs& args, const Step& step);
 cudaError_t LaunchListedLinear(const LinearArgs& args, const Step& step);
 cudaError_t LaunchPortableLinear(const LinearArgs& args, const Step& step);  // Takes no kFp8.
 

@@ -10,7 +10,7 @@
 // outputs to a warp, so one packing serves any number of rows.
 //
 // Fragment(block, i, held, fragment) gives the i-th run of 32 bytes; they must be asked for in
-// order, with the same `held`.
+// order, with the same `held`, after Begin(block, held).
 namespace parley::cuda {
 
 inline constexpr int kMultiplyThreads = 2 * kWarpgroupThreads;
@@ -26,6 +26,8 @@ class PlainFormat {
 
   __device__ PlainFormat(const PackedWeights& /*weights*/, int warp)
       : warp(warp), half_lines{Keep(HalfLinesOffset(0)), Keep(HalfLinesOffset(1))} {}
+
+  __device__ void Begin(const uint8_t* /*block*/, Held& /*held*/) const {}
 
   __device__ void Fragment(const uint8_t* block, int i, Held&, uint32_t (&fragment)[4]) const {
     LoadFragments(block + warp * 16 * kLineBytes + QuarterLinesOffset(i), fragment);
@@ -45,8 +47,8 @@ class GroupedFormat {
   // Pairs are the thread's two outputs.
   struct Held {
     uint4 words;
-    __nv_bfloat162 scales;
-    __nv_bfloat162 offsets;  // -zero * scale
+    uint32_t scales;
+    uint32_t zeros;
   };
 
   __device__ GroupedFormat(const PackedWeights& weights, int /*warp*/)
@@ -55,24 +57,32 @@ class GroupedFormat {
         pair_(Keep(threadIdx.x / 4)),
         thread_(Keep(threadIdx.x)) {}
 
+  __device__ void Begin(const uint8_t* block, Held& held) const {
+    held.words = reinterpret_cast<const uint4*>(block)[thread_];
+    LoadGroup(block + CodeBytes(kFormat), held);
+  }
+
   // This arithmetic is what limits a 4-bit step of few rows, so a pair of weights gets one mask and
   // one multiply-add.
   __device__ void Fragment(const uint8_t* block, int i, Held& held, uint32_t (&fragment)[4]) const {
-    if (i * kWords % 4 == 0) {
+    if (i > 0 && i * kWords % 4 == 0) {
       held.words =
           reinterpret_cast<const uint4*>(block)[i * kWords / 4 * kMultiplyThreads + thread_];
     }
-    if (i == 0 || (kSmallGroups && i % 2 == 0)) {
+    if (i > 0 && kSmallGroups && i % 2 == 0) {
       LoadGroup(block + CodeBytes(kFormat) + i * weights_.groups_per_block / 8 * kGroupBytes, held);
     }
+    const __nv_bfloat162 scales = AsPair(held.scales);
+    // -zero * scale
+    const __nv_bfloat162 offsets =
+        __hmul2_rn(AsPair(__byte_perm(held.zeros, 0x80, 0x4140)), scales);
     const uint32_t words[4] = {held.words.x, held.words.y, held.words.z, held.words.w};
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       __nv_bfloat162 first, second;
       Decode(kWords == 2 ? words[i % 2 * 2 + j] : words[i % 4] >> kHalfShift * j, first, second);
-      fragment[2 * j] = Scale(first, __low2bfloat162(held.scales), __low2bfloat162(held.offsets));
-      fragment[2 * j + 1] =
-          Scale(second, __high2bfloat162(held.scales), __high2bfloat162(held.offsets));
+      fragment[2 * j] = Scale(first, __low2bfloat162(scales), __low2bfloat162(offsets));
+      fragment[2 * j + 1] = Scale(second, __high2bfloat162(scales), __high2bfloat162(offsets));
     }
   }
 
@@ -85,10 +95,8 @@ class GroupedFormat {
       kFormat == WeightFormat::kUint4 || kFormat == WeightFormat::kUint8;
 
   __device__ void LoadGroup(const uint8_t* group, Held& held) const {
-    held.scales = reinterpret_cast<const __nv_bfloat162*>(group)[pair_];
-    const uint32_t zeros =
-        kHasZeros ? reinterpret_cast<const uint16_t*>(group + kGroupScaleBytes)[pair_] : 0;
-    held.offsets = __hmul2_rn(AsPair(__byte_perm(zeros, 0x80, 0x4140)), held.scales);
+    held.scales = reinterpret_cast<const uint32_t*>(group)[pair_];
+    held.zeros = kHasZeros ? reinterpret_cast<const uint16_t*>(group + kGroupScaleBytes)[pair_] : 0;
   }
 
   // Two neighbouring weights of each of the thread's outputs.
@@ -135,6 +143,15 @@ cudaError_t WithFormat(WeightFormat format, Function function) {
   return function.template operator()<GroupedFormat<kFp8Codes>>();
 }
 
+// The same, with a faster format for 4-bit groups of 128 or more.
+template <typename Function>
+cudaError_t WithFormat(const PackedWeights& weights, Function function) {
+  if (weights.format != WeightFormat::kUint4 || weights.groups_per_block > 1) {
+    return WithFormat(weights.format, function);
+  }
+  return function.template operator()<GroupedFormat<WeightFormat::kUint4, false>>();
+}
+
 // Sets a thread's sums to what a part of the product starts from.
 template <typename Sum, int kSums>
 __device__ void StartSums(const PackedWeights& weights, int tile, int part, Sum (&sums)[kSums]) {
@@ -147,14 +164,17 @@ __device__ void StartSums(const PackedWeights& weights, int tile, int part, Sum 
   for (int i = 0; i < kSums; ++i) sums[i] = i / 2 % 2 == 0 ? start.x : start.y;
 }
 
-// Multiplies a block by a stage of inputs with each warp's own products.
-template <int kRows, typename Format>
+// Multiplies a block by a stage of inputs with each warp's own products, and calls `midway`
+// between.
+template <int kRows, typename Format, typename Callback>
 __device__ void MultiplyByWarp(const Format& format, typename Format::Sum (&sums)[kRows / 2],
-                               const uint8_t* block, const uint8_t* inputs) {
-  typename Format::Held held;
+                               const uint8_t* block, const uint8_t* inputs,
+                               typename Format::Held held, Callback midway) {
   WarpMultiplyLines<kRows, LinesPerBlock(Format::kFormat)>(
-      sums, inputs, format.half_lines,
-      [&](int i, uint32_t(&fragment)[4]) { format.Fragment(block, i, held, fragment); });
+      sums, inputs, format.half_lines, [&](int i, uint32_t(&fragment)[4]) {
+        format.Fragment(block, i, held, fragment);
+        if (i == 4) midway();
+      });
 }
 
 }  // namespace parley::cuda

@@ -12,10 +12,9 @@ cudaError_t LaunchListedLinear(const LinearArgs& args, const Step& step) {
                      .cluster = launch.tiling.parts,
                      .hogs_registers = launch.tiling.hogs_registers};
   return WithFormat(args.weights.format, [&]<typename Format>() {
-    constexpr LinearMode kMode = LinearMode::kListed;
-    if (cut.tile_rows == 8) return Launch<Linear<Format, 8, kMode>>(step, grid, launch);
-    if (cut.tile_rows == 32) return Launch<Linear<Format, 32, kMode>>(step, grid, launch);
-    return Launch<Linear<Format, 128, kMode>>(step, grid, launch);
+    if (cut.tile_rows == 8) return Launch<Linear<Format, 8, true>>(step, grid, launch);
+    if (cut.tile_rows == 32) return Launch<Linear<Format, 32, true>>(step, grid, launch);
+    return Launch<Linear<Format, 128, true>>(step, grid, launch);
   });
 }
 

@@ -51,10 +51,10 @@ class PortableBlock {
     });
     if (!IsLastBlock(launch_.args.workspace.finished + tile_, blocks)) return;
 
-    RowFinisher<2> finisher(launch_.args.epilogue, launch_.rows.places, tile_, weight_tile_,
-                            group_.matrix);
     const RowBatch<2> batch = {first_row_ + static_cast<int>(threadIdx.x / 32), kMultiplyWarps,
                                first_row_ + rows_};
+    RowFinisher<2> finisher(launch_.args.epilogue, launch_.rows.places, batch, tile_, weight_tile_,
+                            group_.matrix);
     float4 operands[2];
     finisher.LoadConstants();
     finisher.LoadOperands(batch, operands);
@@ -64,15 +64,17 @@ class PortableBlock {
                   RowBatch<kRows / kMultiplyWarps>{batch.first, batch.stride, batch.end},
                   group_.matrix);
     finisher.FinishAll<kRows / kMultiplyWarps>(
-        batch, operands, row_scales, [&](const RowBatch<2>& rows, float4(&y)[2]) {
+        batch, operands, row_scales,
+        [&](const RowBatch<2>& rows, float4(&y)[2]) {
           rows.ForAll([&](int i, int) { y[i] = Splat(-0.0f); });
           for (int block = 0; block < blocks; ++block) {
-            rows.ForLive([&](int i, int row) {
+            rows.ForAll([&](int i, int row) {
               const float* part = staged + (block * kRows + row - first_row_) * stride;
               y[i] = y[i] + reinterpret_cast<const float4*>(part)[threadIdx.x % 32];
             });
           }
-        });
+        },
+        OutlierTerms<Format>(launch_.args, weight_tile_));
   }
 
  private:
@@ -120,7 +122,9 @@ class PortableBlock {
         WaitForCopies<kStages - 2>();
         __syncthreads();
         Load(block + kStages - 1, end);
-        MultiplyByWarp<kRows>(format, sums, Stage(block) + kInputBytes, Stage(block));
+        typename Format::Held held;
+        format.Begin(Stage(block) + kInputBytes, held);
+        MultiplyByWarp<kRows>(format, sums, Stage(block) + kInputBytes, Stage(block), held, [] {});
       }
 #pragma unroll
       for (int i = 0; i < kRows / 2; ++i) total[i] += sums[i];

@@ -13,11 +13,13 @@ inline constexpr int kMaxLinearStages = 16;
 // Larger tiles are staged over it.
 inline constexpr int kSmallTileRows = 16;
 
+// The most that a persistent block stages at once.
+inline constexpr int kStagedRows = 128;
+
 // How a product is cut up. Only `parts` affects the result, and it depends on the weights alone.
 struct LinearTiling {
   int parts = 1;  // The inputs are cut into this many runs, whose sums are added in order.
-  // One block takes all parts in turn, instead of a cluster taking one each.
-  bool sequential = false;
+
   bool paired = false;  // Two blocks with neighbouring outputs share the loads of their inputs.
   int tile_rows = 0;
   int row_tiles = 0;
@@ -28,6 +30,9 @@ struct LinearTiling {
   // sooner, and its first loads would compete with ours instead of filling the gap after them.
   int last_blocks = 0;
   bool hogs_registers = false;
+  // How many blocks beyond the ring may go to L2 while it waits, and the cycles between them.
+  int prefetch_blocks = 0;
+  int prefetch_cycles = 0;
 
   // Offsets in shared memory, which starts with the ring's inputs.
   int weights_offset = 0;
@@ -37,13 +42,16 @@ struct LinearTiling {
 };
 
 // Whether a block of this kind needs more than half of a multiprocessor's registers.
-PARLEY_HOST_DEVICE constexpr bool FillsMultiprocessor(WeightFormat format, int tile_rows,
-                                                      bool sequential) {
-  return sequential || tile_rows * LinesPerBlock(format) >= 256;
+PARLEY_HOST_DEVICE constexpr bool FillsMultiprocessor(WeightFormat format, int tile_rows) {
+  return tile_rows * LinesPerBlock(format) >= 256;
 }
 
 // How many runs a product's inputs are cut into, where a row meets this many matrices.
 int ChooseParts(const PackedWeights& weights, int matrices = 1);
+
+// Whether so many rows are best left to blocks that take tile after tile, and all parts of each.
+bool NeedsPersistentBlocks(const PackedWeights& weights, int rows);
+LinearTiling ChoosePersistentTiling(const PackedWeights& weights, int rows);
 
 // `accumulates` is true of every other product in a layer: those that add to the residual.
 LinearTiling ChooseTiling(const PackedWeights& weights, bool accumulates, int rows);

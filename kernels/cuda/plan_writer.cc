@@ -8,23 +8,26 @@ namespace parley::cuda {
 namespace {
 
 struct Offsets {
-  int64_t tokens, places, samples, sample_places, attention_items, attention_merges, lists;
+  int64_t tokens, places, samples, sample_places, gathered_places, attention_items,
+      attention_merges, lists;
 };
 
 Offsets OffsetsFor(const StepShape& shape) {
-  int64_t end = sizeof(PlanHeader);
+  int64_t end = 2 * sizeof(PlanHeader);
   const auto take = [&](int64_t bytes) {
     const int64_t start = RoundUp<int64_t>(end, 16);
     end = start + bytes;
     return start;
   };
-  return {take(shape.rows * sizeof(int32_t)),
-          take(shape.rows * sizeof(RowPlace)),
-          take(shape.samples * sizeof(SampleRequest)),
-          take(shape.samples * sizeof(RowPlace)),
-          take((shape.attention_items + shape.narrow_items) * sizeof(AttentionItem)),
-          take(shape.attention_merges * sizeof(AttentionMerge)),
-          take(0)};
+  return {
+      take(shape.rows * sizeof(int32_t)),
+      take(shape.rows * sizeof(RowPlace)),
+      take(shape.samples * sizeof(SampleRequest)),
+      take(shape.samples * sizeof(RowPlace)),
+      take(shape.samples * sizeof(RowPlace)),
+      take((shape.attention_items + shape.narrow_items + shape.wide_items) * sizeof(AttentionItem)),
+      take(shape.attention_merges * sizeof(AttentionMerge)),
+      take(0)};
 }
 
 }  // namespace
@@ -36,6 +39,8 @@ DevicePlan LocatePlan(uint8_t* base, const StepShape& shape) {
           reinterpret_cast<RowPlace*>(base + offsets.places),
           reinterpret_cast<SampleRequest*>(base + offsets.samples),
           reinterpret_cast<RowPlace*>(base + offsets.sample_places),
+          reinterpret_cast<PlanHeader*>(base) + 1,
+          reinterpret_cast<RowPlace*>(base + offsets.gathered_places),
           reinterpret_cast<AttentionItem*>(base + offsets.attention_items),
           reinterpret_cast<AttentionMerge*>(base + offsets.attention_merges),
           reinterpret_cast<int32_t*>(base + offsets.lists)};
@@ -52,7 +57,7 @@ int64_t MaxPlanBytes(const ModelShape& model, int max_attention_items) {
 
 int64_t WritePlan(const StepPlan& plan, const AttentionWork& attention, const StepShape& shape,
                   SampleResult* results, uint8_t* base) {
-  const auto& [items, merges, narrow_items] = attention;
+  const auto& [items, merges, narrow_items, wide_items, has_few_queries] = attention;
   const DevicePlan out = LocatePlan(base, shape);
   std::copy(plan.tokens.begin(), plan.tokens.end(), out.tokens);
   for (const SequenceChunk& chunk : plan.chunks) {
@@ -64,8 +69,10 @@ int64_t WritePlan(const StepPlan& plan, const AttentionWork& attention, const St
     }
   }
   std::copy(plan.samples.begin(), plan.samples.end(), out.samples);
-  std::transform(plan.samples.begin(), plan.samples.end(), out.sample_places,
-                 [&](const SampleRequest& sample) { return out.places[sample.row]; });
+  for (int i = 0; i < std::ssize(plan.samples); ++i) {
+    out.gathered_places[i] = out.sample_places[i] = out.places[plan.samples[i].row];
+    out.gathered_places[i].row = i;
+  }
   std::copy(items.begin(), items.end(), out.attention_items);
   std::copy(merges.begin(), merges.end(), out.attention_merges);
 
@@ -75,12 +82,14 @@ int64_t WritePlan(const StepPlan& plan, const AttentionWork& attention, const St
                                       reinterpret_cast<PenaltyEntry*>(penalties));
   *out.header = {.rows = static_cast<int32_t>(plan.tokens.size()),
                  .samples = static_cast<int32_t>(plan.samples.size()),
-                 .attention_items = static_cast<int32_t>(items.size()) - narrow_items,
+                 .attention_items = static_cast<int32_t>(items.size()) - narrow_items - wide_items,
                  .narrow_items = narrow_items,
+                 .wide_items = wide_items,
                  .attention_merges = static_cast<int32_t>(merges.size()),
                  .first_hidden = static_cast<int32_t>(hidden - out.lists),
                  .first_penalty = static_cast<int32_t>(penalties - out.lists),
                  .results = results};
+  *out.gathered_header = {.rows = out.header->samples, .samples = out.header->samples};
   return reinterpret_cast<const uint8_t*>(end) - base;
 }
 

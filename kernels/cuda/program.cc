@@ -1,5 +1,6 @@
 #include "kernels/cuda/program.h"
 
+#include "kernels/cuda/linear_tiling.h"
 #include "kernels/cuda/runtime.h"
 
 namespace parley::cuda {
@@ -8,6 +9,11 @@ namespace {
 struct Launcher {
   const Step& step;
   bool adapted = false;
+
+  // Only adapters and checks read BF16 rows that have an 8-bit copy.
+  bool IsEnough(const ByteCopy& copy) const {
+    return copy.rows.data && !adapted && !step.shape.keeps_buffers;
+  }
 
   cudaError_t operator()(const EmbedArgs& args) const { return LaunchEmbed(args, step); }
   cudaError_t operator()(PrepareArgs args) const {
@@ -19,6 +25,7 @@ struct Launcher {
   }
   cudaError_t operator()(AttentionArgs args) const {
     if (!adapted) args.prefixes = nullptr;
+    if (IsEnough(args.byte_copy)) args.output = {};
     return LaunchAttention(args, step);
   }
   cudaError_t operator()(const WideHeadArgs& args) const { return LaunchWideHeads(args, step); }
@@ -30,8 +37,12 @@ struct Launcher {
   }
   cudaError_t operator()(LinearArgs args) const {
     if (!adapted) args.epilogue.adapters = nullptr;
+    if (IsEnough(args.epilogue.byte_copy)) args.epilogue.tiled = {};
     if (step.portable) return LaunchPortableLinear(args, step);
     if (args.groups.list) return LaunchListedLinear(args, step);
+    if (NeedsPersistentBlocks(args.weights, step.Rows(args.sample_rows).capacity)) {
+      return LaunchPersistentLinear(args, step);
+    }
     return IsGrouped(args.weights.format) ? LaunchGroupedLinear(args, step)
                                           : LaunchPlainLinear(args, step);
   }
@@ -50,23 +61,41 @@ void Program::BindPool(uint8_t* pool) {
   }
 }
 
+bool Program::HasRoughHead(bool adapted) const {
+  return !rough_head.empty() && !(adapted && std::get<LinearArgs>(kernels[head]).epilogue.adapters);
+}
+
 absl::Status Program::Launch(Step step, bool adapted) const {
   const bool samples = step.shape.samples > 0;
   step.portable = portable;
-  for (size_t i = 0; i < (samples ? kernels.size() : kernels_before_logits); ++i) {
-    step.overlap = i > 0;
-    const auto* linear = std::get_if<LinearArgs>(&kernels[i]);
-    const bool is_rough = step.shape.only_largest && linear && linear->sample_rows &&
-                          !(adapted && linear->epilogue.adapters);
-    for (const Kernel& kernel : is_rough ? rough_head : std::span(&kernels[i], 1)) {
-      RETURN_IF_CUDA_ERROR(std::visit(Launcher{step, adapted}, kernel));
+
+  const bool drops = step.shape.drops_rows;
+  const size_t end = samples ? kernels.size() : drops ? last_attention : kernels_before_logits;
+  Step rest = step;
+  for (size_t i = 0; i < end; ++i) {
+    rest.overlap = i > 0;
+    if (drops && i == last_attention + 1) {
+      for (const GatherArgs& gather : gathers) RETURN_IF_CUDA_ERROR(LaunchGather(gather, rest));
+      rest = rest.OfGatheredRows();
     }
+    std::span<const Kernel> run(&kernels[i], 1);
+    if (step.shape.only_largest && i == head) {
+      run = std::span(rough_head).first(step.shape.masked ? 1 : rough_head.size());
+    }
+    for (const Kernel& kernel : run)
+      RETURN_IF_CUDA_ERROR(std::visit(Launcher{rest, adapted}, kernel));
   }
   return samples && !step.shape.masked ? LaunchSampler(step) : absl::OkStatus();
 }
 
 absl::Status Program::LaunchSampler(Step step) const {
   step.portable = portable;
+  if (step.shape.only_largest && step.shape.masked) {
+    for (const Kernel& kernel : std::span(rough_head).subspan(1)) {
+      RETURN_IF_CUDA_ERROR(std::visit(Launcher{step}, kernel));
+      step.overlap = true;
+    }
+  }
   return ToStatus(Launcher{step}(sampler), "launching the sampler");
 }
 

@@ -39,14 +39,20 @@ struct Program {
   // Queues the end of a step. Launch does that itself unless the step is masked.
   absl::Status LaunchSampler(Step step) const;
 
+  bool HasRoughHead(bool adapted) const;
+
   const Buffer& buffer(BufferId id) const { return buffers[static_cast<int>(id)]; }
 
   bool portable = false;
   std::vector<Buffer> buffers;
   std::vector<Kernel> kernels;
   size_t kernels_before_logits = 0;
+  size_t last_attention = 0;
+  std::vector<GatherArgs> gathers;  // Of all that the kernels after the last attention read.
   std::vector<Product> products;
-  std::vector<Kernel> rough_head;  // Stands in for the output head where the step allows.
+  size_t head = 0;
+  // Stands in for the output head where the step allows. All but the first need the masks.
+  std::vector<Kernel> rough_head;
   SamplerArgs sampler;
   unsigned long long* clipped_kv_values = nullptr;
 };

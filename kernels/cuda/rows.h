@@ -22,6 +22,15 @@ struct EmbedArgs {
 
 cudaError_t LaunchEmbed(const EmbedArgs& args, const Step& step);
 
+// Moves the row of sample i to row i. No sample's row may be below its own number.
+struct GatherArgs {
+  FloatRows floats;  // One of these two.
+  TiledRows tiled;
+  int row_bytes = 0;
+};
+
+cudaError_t LaunchGather(const GatherArgs& args, const Step& step);
+
 inline constexpr int kMaxPreparedWidth = 32768;
 
 // One adapter's part in a product's input.
@@ -49,7 +58,8 @@ struct PrepareArgs {
     kSum,   // First, `float_input` (+)= the weighted sum of each row's slots in `expert_outputs`.
   };
 
-  bool IsStaticFp8() const { return target == Target::kFp8 && rounding.first.fixed_scale != 0; }
+  bool HasFixedScale() const { return rounding.first.fixed_scale != 0; }
+  bool IsStaticFp8() const { return target == Target::kFp8 && HasFixedScale(); }
 
   FloatRows float_input;  // One of these two.
   TiledRows bf16_input;
@@ -67,6 +77,8 @@ struct PrepareArgs {
   const int32_t* order = nullptr;  // For kBf16: the input that each column of the output takes.
   InputRounding rounding;          // For 8 bits.
   float* row_scales = nullptr;
+  float outlier_threshold = 0;  // For kInt8 with `outliers`.
+  OutlierLists outliers;
 
   const InputAdapter* adapters =
       nullptr;  // By RowPlace::adapter; null if none changes the product.

@@ -52,7 +52,9 @@ class RowSampler {
     TokenLogprob chosen;
     if (best != kNotFinite) {
       const float largest = ValueOf(best);
-      const float log_sum = logf(Total([&](float logit) { return __expf(logit - largest); }));
+      const bool scores = request_.needs_logprob || request_.top_logprobs > 0;
+      const float log_sum =
+          scores ? logf(Total([&](float logit) { return __expf(logit - largest); })) : 0;
       const auto score = [&](float logit) { return (logit - largest) - log_sum; };
       Wide next = best;
       for (int i = 0; i < min(request_.top_logprobs, args_.vocabulary); ++i) {

@@ -50,10 +50,13 @@ __device__ float ReduceWarps(float value, Combine combine) {
 }
 
 // A NaN gives no bound from below, and none from above.
-__device__ void BoundTile(const ShortlistArgs& args, int row, int tile) {
+__device__ void BoundTile(const ShortlistArgs& args, const DevicePlan& plan, int row, int tile) {
   const int first = tile * kTileFeatures + threadIdx.x % 32 * 4;
   const bool exists = tile < args.tiles.matrices;
   const float4 errors = LoadOr(exists ? args.errors : nullptr, first, 0);
+  const int mask = first < args.outputs ? plan.samples[row].mask : -1;
+  const uint32_t allowed =
+      mask < 0 ? ~0u : plan.masks[mask * CeilDiv(args.outputs, 32) + first / 32];
   WaitForKernelAhead();
   const float4 logits = exists ? LoadFresh<float4>(args.logits.Row(row) + first) : Splat(0);
   const float row_scale = LoadFresh<float>(args.row_scales + row);
@@ -65,7 +68,7 @@ __device__ void BoundTile(const ShortlistArgs& args, int row, int tile) {
 
   float2 bounds = {-INFINITY, -INFINITY};
   const auto add = [&](int output, float logit, float error) {
-    if (output >= args.outputs) return;
+    if (output >= args.outputs || (allowed >> output % 32 & 1) == 0) return;
     const float margin = fmaf(length, error, fabsf(logit) * 0x1p-21f);
     bounds.x = fmaxf(bounds.x, logit - margin);
     bounds.y = fmaxf(bounds.y, isnan(logit + margin) ? INFINITY : logit + margin);
@@ -103,12 +106,12 @@ __device__ void ListTiles(const ShortlistArgs& args, int rows) {
 
 // A warp takes a tile of one row, and the last block to finish makes the list.
 __global__ void __launch_bounds__(kThreads)
-    Shortlist(const __grid_constant__ ShortlistArgs args, const RowSet rows) {
+    Shortlist(const __grid_constant__ ShortlistArgs args, const DevicePlan plan) {
   LetNextKernelStart();
-  const int count = *rows.count;
+  const int count = plan.header->samples;
   const int row = blockIdx.y;
   const int tile = blockIdx.x * kWarps + threadIdx.x / 32;
-  if (row < count) BoundTile(args, row, tile);
+  if (row < count) BoundTile(args, plan, row, tile);
   WaitForKernelAhead();
   if (IsLastBlock(args.finished, gridDim.x * gridDim.y)) ListTiles(args, count);
 }
@@ -122,10 +125,9 @@ cudaError_t LaunchRoughen(const PackedWeights& exact, int width, const RoughRows
 }
 
 cudaError_t LaunchShortlist(const ShortlistArgs& args, const Step& step) {
-  const RowSet rows = step.Rows(true);
-  const Grid grid = {.blocks = dim3(CeilDiv(args.tiles.matrices, kWarps), rows.capacity),
+  const Grid grid = {.blocks = dim3(CeilDiv(args.tiles.matrices, kWarps), step.shape.samples),
                      .threads = kThreads};
-  return Launch<Shortlist>(step, grid, args, rows);
+  return Launch<Shortlist>(step, grid, args, step.plan);
 }
 
 }  // namespace parley::cuda

@@ -10,8 +10,16 @@ namespace parley::cuda {
 inline constexpr float kNoScore = -1e30f;
 
 struct AttentionLaunch {
+  AttentionLaunch(const AttentionArgs& args, const DevicePlan& plan)
+      : args(args),
+        plan(plan),
+        group(args.kv.heads.query_heads / args.kv.heads.kv_heads),
+        group_inverse(CeilDiv<uint64_t>(uint64_t{1} << 31, group)) {}
+
   AttentionArgs args;
   DevicePlan plan;
+  int group;               // The query heads that share a KV head,
+  uint32_t group_inverse;  // and 2^31 over that, to divide by.
 };
 
 inline constexpr float kLog2E = 1.44269504f;
@@ -25,6 +33,7 @@ struct alignas(8) Softmax {
 // Adds a segment to what came before it. An empty one changes no bit.
 class Merge {
  public:
+  Merge() = default;
   __device__ Merge(Softmax& total, Softmax segment) {
     const float largest = fmaxf(total.largest, segment.largest);
     total_factor_ = Exp2(total.largest - largest);
@@ -36,8 +45,8 @@ class Merge {
   }
 
  private:
-  float total_factor_;
-  float segment_factor_;
+  float total_factor_ = 1;
+  float segment_factor_ = 0;
 };
 
 __device__ inline int WindowOf(const AttentionArgs& args) {
@@ -48,36 +57,23 @@ __device__ inline int FirstVisibleTile(const AttentionArgs& args, int position) 
   return max(0, position - WindowOf(args) + 1) / kPageTokens;
 }
 
-// In every kernel here, blockIdx.x is the KV head.
-__device__ inline int PartialIndex(int partial) { return partial * gridDim.x + blockIdx.x; }
-
-__device__ inline float KvScale(const AttentionArgs& args, bool values) {
-  return args.kv.fp8_scales ? args.kv.fp8_scales[values * gridDim.x + blockIdx.x] : 1;
+__device__ inline int PartialIndex(const AttentionArgs& args, int partial, int kv_head) {
+  return partial * args.kv.heads.kv_heads + kv_head;
 }
 
-__device__ inline void StoreAttended(const AttentionArgs& args, int row, int column, float even,
-                                     float odd) {
-  StoreRounded(args.output, args.fp8_copy.rows, __frcp_rn(args.fp8_copy.rounding.first.fixed_scale),
-               row, column, even, odd);
+__device__ inline float KvScale(const AttentionArgs& args, int kv_head, bool values) {
+  return args.kv.fp8_scales ? args.kv.fp8_scales[values * args.kv.heads.kv_heads + kv_head] : 1;
 }
 
-// Stores one query's finished values.
-class HeadOutput {
- public:
-  __device__ HeadOutput(const AttentionArgs& args, int row, int head, Softmax total)
-      : args_(args), row_(row), head_(head), factor_(KvScale(args, true) / total.sum) {}
-
-  __device__ void StorePair(int column, float even, float odd) const {
-    const int head_dim = args_.kv.heads.head_dim;
-    if (column >= head_dim) return;
-    StoreAttended(args_, row_, head_ * head_dim + column, even * factor_, odd * factor_);
-  }
-
- private:
-  const AttentionArgs& args_;
-  int row_;
-  int head_;
-  float factor_;
-};
+// Stores one query's finished values. for_each(store) must call store(column, BF16 values).
+template <typename ForEach>
+__device__ void StoreHead(const AttentionArgs& args, int row, int head, ForEach for_each) {
+  const int head_dim = args.kv.heads.head_dim;
+  StoreRounded(args.output, args.byte_copy, args.byte_copy.rounding.first, [&](auto store) {
+    for_each([&](int column, auto values) {
+      if (column < head_dim) store(row, head * head_dim + column, values);
+    });
+  });
+}
 
 }  // namespace parley::cuda

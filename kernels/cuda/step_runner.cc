@@ -23,10 +23,22 @@ int RoundCount(int count) {
 // Never adds a whole tile of rows, which would have nothing to do.
 int RoundRows(int rows) { return rows <= 128 ? RoundCount(rows) : RoundUp(rows, 128); }
 
-bool NeedsOnlyLargest(const SampleRequest& sample) {
+bool IsPlainGreedy(const SampleRequest& sample) {
   return !sample.needs_logprob && sample.params.temperature == 0 && sample.forced_token < 0 &&
-         sample.top_logprobs == 0 && sample.num_penalties == 0 && !sample.penalize_input &&
-         sample.mask < 0;
+         sample.top_logprobs == 0 && sample.num_penalties == 0 && !sample.penalize_input;
+}
+
+// Ranks join their logits before the masks come.
+bool NeedsOnlyLargest(const StepPlan& plan, const ModelShape& model) {
+  return (plan.num_masks == 0 || model.rank_outputs().empty()) &&
+         std::ranges::all_of(plan.samples, IsPlainGreedy);
+}
+
+// A step of fewer rows is bound by its weights either way.
+bool DropsRows(const StepPlan& plan) {
+  constexpr int kFewestDropped = 128;
+  return !plan.keeps_buffers && plan.tokens.size() >= plan.samples.size() + kFewestDropped &&
+         std::ranges::adjacent_find(plan.samples, {}, &SampleRequest::row) == plan.samples.end();
 }
 
 }  // namespace
@@ -74,11 +86,13 @@ void StepRunner::ForgetAdaptedGraphs() {
 StepShape StepRunner::PlanAttentionOf(const StepPlan& plan, const HeadShape& heads, bool rounded,
                                       AttentionWork& work) const {
   if (model_.num_layers() == 0) return {};
-  PlanAttention(plan.chunks, PadHeads(heads), model_.fp8_kv() && !program_.portable, work);
+  PlanAttention(plan.chunks, PadHeads(heads), program_.portable, model_.fp8_kv(), work);
   const auto count = [&](int exact) { return rounded ? RoundCount(exact) : exact; };
-  return {.attention_items = count(std::ssize(work.items) - work.narrow_items),
+  return {.attention_items = count(std::ssize(work.items) - work.narrow_items - work.wide_items),
           .attention_merges = count(std::ssize(work.merges)),
-          .narrow_items = count(work.narrow_items)};
+          .narrow_items = count(work.narrow_items),
+          .wide_items = count(work.wide_items),
+          .has_few_queries = work.has_few_queries};
 }
 
 // NCCL needs all ranks to capture a graph together, even those whose own shape has not changed.
@@ -88,13 +102,14 @@ std::vector<StepShape> StepRunner::ShapesOnAllRanks(const StepShape& own, const 
     shapes.push_back(PlanAttentionOf(plan, heads, /*rounded=*/true, others_attention_));
   }
   if (!model_.rank_outputs().empty()) {  // Only the larger parts may have a rough head.
-    shapes.push_back({.only_largest = std::ranges::all_of(plan.samples, NeedsOnlyLargest)});
+    shapes.push_back({.only_largest = NeedsOnlyLargest(plan, model_)});
   }
   return shapes;
 }
 
 absl::Status StepRunner::Replay(const Step& step, const StepPlan& plan, bool adapted) {
   const std::pair key(ShapesOnAllRanks(step.shape, plan), adapted);
+
   auto found = graphs_.find(key);
   if (found == graphs_.end()) {
     if (graphs_.size() == kMaxGraphs) graphs_.clear();  // One that is running ends first.
@@ -113,9 +128,13 @@ absl::Status StepRunner::Launch(const StepPlan& plan) {
   StepShape shape = PlanAttentionOf(plan, model_.heads(), replays, attention_);
   shape.rows = replays ? RoundRows(rows) : rows;
   shape.samples = replays ? RoundRows(samples) : samples;
+  shape.drops_rows = model_.num_layers() > 0 && DropsRows(plan);
+  shape.keeps_buffers = plan.keeps_buffers;
   shape.masked = plan.num_masks > 0;
-  shape.only_largest = !program_.rough_head.empty() && shape.samples <= kMaxShortlistRows &&
-                       std::ranges::all_of(plan.samples, NeedsOnlyLargest);
+  const bool adapted =
+      std::ranges::any_of(plan.chunks, [](const auto& chunk) { return chunk.adapter >= 0; });
+  shape.only_largest = program_.HasRoughHead(adapted) && shape.samples <= kMaxShortlistRows &&
+                       NeedsOnlyLargest(plan, model_);
 
   Slot& slot = slots_[launched_++ % 2];
   slot.samples = static_cast<int>(plan.samples.size());
@@ -125,8 +144,7 @@ absl::Status StepRunner::Launch(const StepPlan& plan) {
   RETURN_IF_CUDA_ERROR(
       cudaMemcpyAsync(device_plan_.get(), slot.plan.get(), bytes, cudaMemcpyHostToDevice, stream_));
   latest_ = {.shape = shape, .plan = LocatePlan(device_plan_.get(), shape), .stream = stream_};
-  const bool adapted =
-      std::ranges::any_of(plan.chunks, [](const auto& chunk) { return chunk.adapter >= 0; });
+
   RETURN_IF_ERROR(replays ? Replay(latest_, plan, adapted) : program_.Launch(latest_, adapted));
   if (!shape.masked) RETURN_IF_CUDA_ERROR(cudaEventRecord(slot.ended.get(), stream_));
   return absl::OkStatus();

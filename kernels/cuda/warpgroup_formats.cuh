@@ -18,6 +18,7 @@ constexpr bool EndsAtOnce(WeightFormat format, int rows) {
 template <int kRows, WeightFormat kFormat, typename Sum, typename Callback>
 __device__ void MultiplyBlock(const PlainFormat<kFormat>& format, Sum (&sums)[kRows / 2],
                               const uint8_t* block, const uint8_t* inputs,
+                              typename PlainFormat<kFormat>::Held /*held*/,
                               Callback done_with_previous) {
   const uint64_t weight_lines = DescribeLines(block + format.warp / 4 * 64 * kLineBytes);
   const uint64_t input_lines = DescribeLines(inputs);
@@ -43,14 +44,14 @@ __device__ void MultiplyBlock(const PlainFormat<kFormat>& format, Sum (&sums)[kR
 template <int kRows, WeightFormat kFormat, bool kSmallGroups, typename Callback>
 __device__ void MultiplyBlock(const GroupedFormat<kFormat, kSmallGroups>& format,
                               float (&sums)[kRows / 2], const uint8_t* block, const uint8_t* inputs,
+                              typename GroupedFormat<kFormat, kSmallGroups>::Held held,
                               Callback done_with_previous) {
   if constexpr (EndsAtOnce(kFormat, kRows)) {
-    MultiplyByWarp<kRows>(format, sums, block, inputs);
+    MultiplyByWarp<kRows>(format, sums, block, inputs, held, done_with_previous);
   } else {
     // Wide tiles have few registers to spare, and products long enough to hide a short batch.
     constexpr int kBatch = kRows >= 128 ? 1 : kSmallGroups ? 2 : 4;
     const uint64_t input_lines = DescribeLines(inputs);
-    typename GroupedFormat<kFormat, kSmallGroups>::Held held;
 #pragma unroll
     for (int first = 0; first < 8; first += kBatch) {
       uint32_t fragments[kBatch][4];

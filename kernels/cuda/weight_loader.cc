@@ -71,6 +71,7 @@ absl::Status WeightLoader::Read(const Int8Weights& weights, PlainWeights& plain,
   LoadedWeights& loaded = stack.loaded;
   loaded.packed.format = WeightFormat::kInt8;
   loaded.input.target = PrepareArgs::Target::kInt8;
+  loaded.input.outlier_threshold = weights.outlier_threshold.value_or(0);
   stack.roundings.push_back({weights.input_scale.value_or(0),
                              std::numeric_limits<float>::infinity(), weights.input_zero});
   std::vector<int32_t> initial_sums(weights.scales.size());

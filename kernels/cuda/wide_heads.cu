@@ -15,8 +15,8 @@ __global__ void __launch_bounds__(kWarps * 32)
   const int head = tile / 2;
   LetNextKernelStart();
   if (row >= *rows.count || head >= heads.query_heads + 2 * heads.kv_heads) return;
-  RowFinisher<1> finisher(args.epilogue, rows.places, tile, tile);
   const RowBatch<1> batch = {row, 1, row + 1};
+  RowFinisher<1> finisher(args.epilogue, rows.places, batch, tile, tile);
   float4 turns[1];
   finisher.LoadConstants();
   finisher.LoadOperands(batch, turns);

@@ -102,8 +102,9 @@ void CheckShort(std::unique_ptr<Backend> backend, const Layer& layer, bool hide_
 }
 
 TEST_P(KernelTest, AttentionHeadShapes) {
-  for (const int head_dim : {16, 64, 80, 96, 128}) {
+  for (const int head_dim : {16, 18, 64, 80, 96, 128}) {
     for (const int ratio : {1, 3, 4, 7}) {
+      if (2 * ratio * head_dim % 8 != 0) continue;
       SCOPED_TRACE(absl::StrFormat("head size %d, %d query heads a KV head", head_dim, ratio));
       CheckShort(Open(), {.heads = {2 * ratio, 2, head_dim}});
     }
@@ -130,6 +131,33 @@ TEST_P(KernelTest, AttentionOfManySequencesWithFp8Kv) {
       Sequence sequence = maker.MakeRandom(length);
       if (i == 9) maker.HideKeys(sequence);
       expected.Append(RunUpTo(runner, model.output, sequence, length, {length})
+                          .Slice(length - new_rows, new_rows));
+      sequence.computed -= new_rows;
+      AddChunk(together, sequence, new_rows);
+    }
+    runner.Run(together);
+    EXPECT_TRUE(SameBits(runner.Read(model.output, expected.rows()), expected));
+  }
+}
+
+// And one for this, whose blocks each take several items.
+TEST_P(KernelTest, AttentionOfManyNewTokens) {
+  for (const Layer& layer :
+       {Layer{.heads = {32, 8, 128}}, Layer{.heads = {28, 4, 80}, .window = 300, .fp8_kv = true},
+        Layer{.heads = {24, 24, 64}, .fp8_kv = true}, Layer{.heads = {24, 8, 18}, .window = 70}}) {
+    SCOPED_TRACE(absl::StrFormat("head size %d", layer.heads.head_dim));
+    AttentionModel model(layer, 2400);
+    model.num_pages = 80;
+    model.limits.rows = 2048;
+    Runner runner = Load(model);
+    SequenceMaker maker(model, 1);
+    StepPlan together;
+    Matrix expected;
+    const int few = 64 * layer.heads.kv_heads / layer.heads.query_heads;
+    for (const auto& [length, new_rows] : {std::pair(700, 691), {130, 130}, {5, 1}, {610, 400}}) {
+      Sequence sequence = maker.MakeRandom(length);
+      if (length == 130) maker.HideKeys(sequence);
+      expected.Append(RunUpTo(runner, model.output, sequence, length, {few})
                           .Slice(length - new_rows, new_rows));
       sequence.computed -= new_rows;
       AddChunk(together, sequence, new_rows);

@@ -57,5 +57,29 @@ TEST_P(KernelTest, GreedyTokensAreTheSameWithoutLogprobs) {
   }
 }
 
+TEST_P(KernelTest, GreedyTokensUnderMasksAreTheSameWithoutLogprobs) {
+  Runner runner = Load(NearTies());
+  std::vector<uint32_t> sparse(MaskWords(kVocabulary)), last_only = sparse;
+  for (int token = 5; token < kVocabulary; token += 37) sparse[token / 32] |= 1u << token % 32;
+  last_only.back() = 1u << (kVocabulary - 1) % 32;
+  const auto draw = [&](bool needs_logprob) {
+    StepPlan plan = {.tokens = {0, 1, 2, 3}, .chunks = {{.num_rows = 4}}, .pages = {0}};
+    SampleLastChunk(plan, {.needs_logprob = needs_logprob});
+    plan.samples[0].mask = plan.samples[1].mask = 0;
+    plan.samples[3].mask = 1;
+    plan.num_masks = 2;
+    Require(runner.backend().Launch(plan));
+    Require(runner.backend().SetMasks(std::vector<TokenMask>{sparse, last_only}));
+    std::vector<int32_t> tokens;
+    const std::vector<SampleResult> results = Require(runner.backend().Wait());
+    for (const SampleResult& result : results) tokens.push_back(result.chosen.token);
+    return tokens;
+  };
+  const std::vector<int32_t> tokens = draw(false);
+  EXPECT_EQ(tokens, draw(true));
+  EXPECT_EQ(tokens[0] % 37, 5);
+  EXPECT_EQ(tokens[3], kVocabulary - 1);
+}
+
 }  // namespace
 }  // namespace parley

@@ -63,6 +63,11 @@ class Products {
   // For the products that are added from now on.
   void UseAdapters() { model_.num_adapters = kNumAdapters; }
 
+  void AllowRows(int rows) {
+    model_.limits.max_context = model_.limits.rows = model_.limits.chunks = rows;
+    model_.num_pages = rows;
+  }
+
   void AddResidual(Input input, int outputs, bool accumulate, bool bias) {
     const BufferId output = model_.Embed(RandomWeights(random_, kDense, entries_, outputs));
     Add(input, outputs, bias, ToResidual{output, accumulate}, output,
@@ -225,6 +230,28 @@ TEST_P(KernelTest, LinearEveryInputToEveryOutput) {
   }
 }
 
+// A GPU's blocks then take several tiles each, in two bands of rows, alone or in pairs.
+TEST_P(KernelTest, LinearManyRowsAndOutputs) {
+  for (const WeightKind& kind : {kDense, kInt4, kTable4, kStaticFp8, kInt8, kLlmInt8}) {
+    Products products(kind, 512);
+    products.AllowRows(2200);
+    products.AddResidual(Input::kBf16, 1024, /*accumulate=*/true, /*bias=*/true);
+    products.UseAdapters();
+    products.AddActivation(Input::kRmsNorm, 1064, Activation::kSilu, /*gated=*/true);
+    products.Check(Open(), {2200});
+  }
+}
+
+// Inputs too few to be split give tiles of 256 rows, of which the last here is under half full.
+TEST_P(KernelTest, LinearManyRowsAndOutputsOfFewInputs) {
+  for (const WeightKind& kind : {kDense, kInt4, kStaticFp8, kLlmInt8}) {
+    Products products(kind, 128);
+    products.AllowRows(1700);
+    products.AddResidual(Input::kRmsNorm, 4608, /*accumulate=*/true, /*bias=*/true);
+    products.Check(Open(), {1640});
+  }
+}
+
 // Narrow and deep: a GPU splits such a sum among its multiprocessors.
 TEST_P(KernelTest, LinearManyInputs) {
   for (const WeightKind& kind : kAllWeightKinds) {
@@ -378,6 +405,27 @@ TEST_P(KernelTest, LinearKeepsNanInItsOwnRow) {
     EXPECT_FALSE(results.at(0).finite) << kind.name;
     EXPECT_TRUE(results.at(1).finite) << kind.name;
   }
+}
+
+// On a GPU the first product rounds the second's input.
+TEST_P(KernelTest, LinearKeepsNanThroughAFixedInt8Scale) {
+  Random random(4);
+  std::vector<float> values = random.Normals(2 * 128, 0, 1);
+  values[70] = std::numeric_limits<float>::quiet_NaN();
+  TestModel model;
+  const BufferId input = model.Embed(DenseFrom(128, values));
+  const BufferId residual = model.Embed(RandomWeights(random, kDense, 2, 64));
+  const BufferId inner = model.AddBuffer(BufferType::kBf16, 128);
+  const auto add = [&](BufferId from, const WeightKind& kind, int outputs, int inputs, auto to) {
+    model.ops.emplace_back(
+        LinearOp{from, {}, RandomWeights(random, kind, outputs, inputs), {}, to});
+  };
+  add(input, kDense, 128, 128, ToActivation{inner, Activation::kRelu});
+  add(inner, {.family = kInt8.family, .input_scale = 0.02f}, 64, 128, ToResidual{residual});
+  add(residual, kDense, 64, 64, ToLogits{});
+  const std::vector<SampleResult> results = Load(model).Run(PlanFor(model, {0, 1}));
+  EXPECT_FALSE(results.at(0).finite);
+  EXPECT_TRUE(results.at(1).finite);
 }
 
 TEST_P(KernelTest, LinearDoesNotReadAnFp8NanAsANumber) {

@@ -115,6 +115,28 @@ TEST_P(KernelTest, SameBitsInPrefillDecodeAndAnyChunks) {
   });
 }
 
+TEST_P(KernelTest, SameBitsWhenOnlyTheSamplesMatter) {
+  ForEachModel([](const TestModel& model, double /*noise*/) {
+    Runner runner = Load(model);
+    const auto logits = [&](bool keeps_buffers) {
+      Require(runner.backend().FillPages(0xFF));
+      SequenceMaker maker(model, 2);
+      Sequence sequences[] = {maker.MakeRandom(1), maker.MakeRandom(2), maker.MakeRandom(270),
+                              maker.MakeRandom(9)};
+      StepPlan first = {.keeps_buffers = keeps_buffers}, second = first;
+      AddChunk(first, sequences[2], 130);
+      runner.Run(first);
+      for (Sequence& sequence : sequences) {
+        AddChunk(second, sequence, sequence.left());
+        second.samples.push_back({.row = static_cast<int32_t>(second.tokens.size()) - 1});
+      }
+      runner.Run(second);
+      return runner.ReadLogits(std::size(sequences));
+    };
+    EXPECT_TRUE(SameBits(logits(false), logits(true)));
+  });
+}
+
 TEST_P(KernelTest, SameBitsAloneAndInABusyBatch) {
   struct Crowd {
     int decoding;

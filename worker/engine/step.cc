@@ -89,6 +89,7 @@ void Step::Clear() {
   plan.penalties.clear();
   plan.copies.clear();
   plan.num_masks = 0;
+  plan.keeps_buffers = false;
   parts.clear();
 }
 

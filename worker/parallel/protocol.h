@@ -64,8 +64,8 @@ absl::StatusOr<std::string> DecodeAnswer(wire::Reader& message);
 // If one of these does not compile, its structure has a new field: name it in both lists.
 
 inline auto Fields(StepPlan& plan) {
-  auto& [tokens, chunks, pages, hidden_from, samples, penalties, copies, num_masks] = plan;
-  return std::tie(tokens, chunks, pages, hidden_from, samples, penalties, copies, num_masks);
+  auto& [tokens, chunks, pages, hidden, samples, penalties, copies, masks, keeps] = plan;
+  return std::tie(tokens, chunks, pages, hidden, samples, penalties, copies, masks, keeps);
 }
 
 inline auto Fields(Norm& norm) {

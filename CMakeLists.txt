@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(Parley VERSION 0.1.0 LANGUAGES C CXX)
+project(Parley VERSION 0.2.0 LANGUAGES C CXX)
 
 option(PARLEY_CUDA "Build the CUDA back end" OFF)
 option(PARLEY_TESTS "Build the tests" ON)

@@ -2,8 +2,8 @@
 
 images:
   # Built from deploy/Dockerfile.*, and pushed to a registry of yours.
-  gateway: parley-gateway:0.1.0
-  worker: parley-worker:0.1.0
+  gateway: parley-gateway:0.2.0
+  worker: parley-worker:0.2.0
   pullPolicy: IfNotPresent
   pullSecrets: []
 

@@ -145,10 +145,24 @@ __device__ inline void PublishToTensorCores() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Whole warps call these three.
+// Whole warps call these four.
 __device__ inline void SyncCluster() {
   __syncwarp();
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// As SyncCluster, for what the blocks stored to their own shared memory alone. A full release would
+// wait for global memory too, which takes microseconds while weights stream.
+__device__ inline void SyncSharedMemoryOfCluster() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  __syncwarp();
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster;\n"
+      "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+          : "memory");
+#else
+  SyncCluster();
+#endif
 }
 
 // These two order no memory, apart from published barriers.

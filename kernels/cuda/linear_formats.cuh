@@ -3,7 +3,7 @@
 #include <type_traits>
 
 #include "kernels/cuda/arithmetic.cuh"
-#include "kernels/cuda/layout.h"
+#include "kernels/cuda/linear.h"
 #include "kernels/cuda/mma.cuh"
 
 // How a thread reads a block of weights. Weights are the A of the tensor cores' products, 16
@@ -35,6 +35,11 @@ class PlainFormat {
 
   const int warp;
   const uint32_t half_lines[2];
+};
+
+// LLM.int8 has kernels of its own, since its outliers cost registers.
+struct Int8WithOutliers : PlainFormat<WeightFormat::kInt8> {
+  using PlainFormat::PlainFormat;
 };
 
 template <WeightFormat kCodeFormat, bool kSmallGroups = true>
@@ -143,9 +148,11 @@ cudaError_t WithFormat(WeightFormat format, Function function) {
   return function.template operator()<GroupedFormat<kFp8Codes>>();
 }
 
-// The same, with a faster format for 4-bit groups of 128 or more.
+// The same, with the special formats: one for outliers, and a faster one for large 4-bit groups.
 template <typename Function>
-cudaError_t WithFormat(const PackedWeights& weights, Function function) {
+cudaError_t WithFormat(const LinearArgs& args, Function function) {
+  const PackedWeights& weights = args.weights;
+  if (args.outliers.entries) return function.template operator()<Int8WithOutliers>();
   if (weights.format != WeightFormat::kUint4 || weights.groups_per_block > 1) {
     return WithFormat(weights.format, function);
   }

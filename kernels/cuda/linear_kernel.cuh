@@ -46,7 +46,6 @@ class LinearBlock {
 
  private:
   static constexpr bool kIsSmall = kRows <= kSmallTileRows;
-
   static constexpr bool kIsLarge = kRows == 256;
   static constexpr int kRowsInFlight = kIsLarge ? 8 : kRows >= 32 ? 4 : kRows / kMultiplyWarps;
 
@@ -145,9 +144,7 @@ class LinearBlock {
     if (!kIsSmall || size == 1) {
       if (!kIsSmall) SyncFirstThreads<kMultiplyThreads>();
       ForEachSumPair(sums, [&](int row, float2 pair) { Store(ring_.Staged(row) + output, pair); });
-      SyncFirstThreads<kMultiplyThreads>();
-      // The sums are in place by now, and a release would wait for the loads from memory too.
-      if (size > 1) ArriveAtCluster(), WaitForCluster();
+      size > 1 ? SyncSharedMemoryOfCluster() : SyncFirstThreads<kMultiplyThreads>();
       return;
     }
     const int reciprocal = 65535 / size + 1;
@@ -261,7 +258,6 @@ cudaError_t LaunchFormat(const LinearArgs& args, const Step& step) {
       return Launch<Linear<Format, 32>>(step, grid, launch);
     case 64:
       return Launch<Linear<Format, 64>>(step, grid, launch);
-
     default:
       return Launch<Linear<Format, 128>>(step, grid, launch);
   }

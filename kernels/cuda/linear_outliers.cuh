@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/cuda/arithmetic.cuh"
-#include "kernels/cuda/linear.h"
+#include "kernels/cuda/linear_formats.cuh"
 
 // LLM.int8's second product: each row's few outliers times their columns of the weights.
 namespace parley::cuda {
@@ -58,8 +58,7 @@ class Int8OutlierTerms {
   template <typename Batch, int kCount>
   __device__ void operator()(const Batch& rows, float4 (&y)[kCount]) {
     const OutlierLists& lists = args_.outliers;
-    if (!lists.entries) [[likely]]
-      return;
+
     uint32_t entries[kCount];
     rows.ForAll([&](int i, int row) {
       entries[i] = LoadFresh<uint32_t>(lists.Row(row) + threadIdx.x % 32);
@@ -76,9 +75,9 @@ class Int8OutlierTerms {
   OutlierColumns kept_;
 };
 
-// Adds to a batch of a tile's scaled sums. Only INT8's kernels pay for it.
+// Adds to a batch of a tile's scaled sums.
 template <typename Format>
 using OutlierTerms =
-    std::conditional_t<Format::kFormat == WeightFormat::kInt8, Int8OutlierTerms, NoTerms>;
+    std::conditional_t<std::is_same_v<Format, Int8WithOutliers>, Int8OutlierTerms, NoTerms>;
 
 }  // namespace parley::cuda

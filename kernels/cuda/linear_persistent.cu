@@ -216,7 +216,7 @@ cudaError_t LaunchPersistentLinear(const LinearArgs& args, const Step& step) {
                      .threads = ThreadsFor(tiling.tile_rows),
                      .shared_bytes = tiling.shared_bytes,
                      .cluster = cluster};
-  return WithFormat(args.weights, [&]<typename Format>() {
+  return WithFormat(args, [&]<typename Format>() {
     const LinearLaunch launch = {args, tiling, rows};
     if constexpr (!IsGrouped(Format::kFormat)) {
       if (tiling.tile_rows == 256) return Launch<PersistentLinear<Format, 256>>(step, grid, launch);

@@ -168,7 +168,7 @@ cudaError_t LaunchPortableLinear(const LinearArgs& args, const Step& step) {
   const GroupCut cut = args.groups.list
                            ? CutGroups(args.groups, rows, /*portable=*/true)
                            : GroupCut{rows <= kFew ? kFew : kMany, CeilDiv(rows, kMany)};
-  return WithFormat(args.weights.format, [&]<typename Format>() {
+  return WithFormat(args, [&]<typename Format>() {
     if constexpr (Format::kFormat == WeightFormat::kFp8) {
       return cudaErrorNotSupported;
     } else {

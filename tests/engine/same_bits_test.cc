@@ -1,7 +1,10 @@
 // On real back ends and models: a request's results are the same bits however it is run.
 
 #include <algorithm>
+#include <map>
+#include <numeric>
 #include <string>
+#include <thread>
 
 #include "kernels/devices.h"
 #include "tests/engine/harness.h"
@@ -245,6 +248,35 @@ TEST_P(SameBits, WhateverTheBatchTheChunksAndTheCache) {
     SCOPED_TRACE("from disk");
     ExpectSameFromTier({.host_bytes = 0, .disk_folder = testing::TempDir()},
                        &EngineLoad::kv_disk_tokens, 299);
+  }
+}
+
+// Another model's kernels upset the timing of these, which brings out races within them.
+TEST_P(SameBits, WhileAnotherModelSharesTheDevice) {
+  MemoryPlan other_plan;
+  ASSERT_NO_FATAL_FAILURE(Load("fp8", draft_backend_, other_plan));
+  const auto last_logprob = [&](Backend& backend, int rows) {
+    StepPlan plan = {.tokens = Tokens(rows, rows, vocab_size_),
+                     .chunks = {{.num_rows = rows}},
+                     .pages = std::vector<int32_t>(kContextPages),
+                     .samples = {{.row = rows - 1}},
+                     .keeps_buffers = false};
+    std::iota(plan.pages.begin(), plan.pages.end(), 0);
+    EXPECT_EQ(backend.Launch(plan), absl::OkStatus());
+    return backend.Wait().value()[0].chosen.logprob;
+  };
+  std::map<int, float> expected;
+  for (const int rows : {1, 13, 30, 60, 120, 250, 380, 1100}) {
+    expected[rows] = last_logprob(*backend_, rows);
+  }
+  const std::jthread other([&](const std::stop_token& stop) {
+    for (int i = 0; !stop.stop_requested(); ++i) last_logprob(*draft_backend_, 1 + i * 37 % 150);
+  });
+  const int repeats = GetParam().model == "tiny" ? 2 : 100;
+  for (const auto& [rows, logprob] : expected) {
+    int differing = 0;
+    for (int i = 0; i < repeats; ++i) differing += last_logprob(*backend_, rows) != logprob;
+    EXPECT_EQ(differing, 0) << rows << " rows";
   }
 }
 

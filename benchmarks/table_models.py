@@ -31,7 +31,7 @@ FORMATS = {
     "fp8-per-token": Format(8, 8, {"quant_method": "fp8"}, "fp8"),
     "int8-per-token": Format(8, 8, {"quant_method": "smoothquant"}, "int8"),
     "act-order": Format(4.125, 16, {"quant_method": "gptq", "desc_act": True}),
-    "llm-int8": Format(8, 16, {"quant_method": "bitsandbytes", "load_in_8bit": True}),
+    "llm-int8": Format(8, 8, {"quant_method": "bitsandbytes", "load_in_8bit": True}),
     "nf4": Format(4.25, 16, {"quant_method": "bitsandbytes", "load_in_4bit": True}),
     "block-fp8": Format(8, 16, {"quant_method": "fp8", "weight_block_size": [128, 128]}),
 }

@@ -70,9 +70,9 @@ TEST_P(KernelTest, GreedyTokensUnderMasksAreTheSameWithoutLogprobs) {
     plan.num_masks = 2;
     Require(runner.backend().Launch(plan));
     Require(runner.backend().SetMasks(std::vector<TokenMask>{sparse, last_only}));
-    std::vector<int32_t> tokens;
     const std::vector<SampleResult> results = Require(runner.backend().Wait());
-    for (const SampleResult& result : results) tokens.push_back(result.chosen.token);
+    std::vector<int32_t> tokens(results.size());
+    for (size_t i = 0; i < results.size(); ++i) tokens[i] = results[i].chosen.token;
     return tokens;
   };
   const std::vector<int32_t> tokens = draw(false);
